@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -25,7 +24,7 @@ class CpuPass:
 
     def __init__(self, model: ir.Model, first: Feed) -> None:
         self._model = StagedModel(model, first)
-        self._tallies = defaultdict[str, Tally](Tally)  # the first sample makes them all, before any thread
+        self._tally = Tally()
         self._threads = min(usable_cores(), max(_room_for_activations() // max(self._model.peak_bytes, 1), 1))
         load_loops()  # which is no part of what a sample costs
         started = time.perf_counter()
@@ -38,11 +37,12 @@ class CpuPass:
             reporter.progress(_TASK, done, expected if done < expected else None)
             done += 1
         reporter.progress(_TASK, done, done)
-        return Statistics({name: tally.histogram for name, tally in self._tallies.items()}, done, "the CPU")
+        return Statistics(self._tally.histograms(), done, "the CPU")
 
     def _observe(self, feed: Feed) -> None:
-        for name, tensor in self._model.tensors(feed):
-            self._tallies[name].add(tensor)
+        for stage in self._model.tensors(feed):
+            self._tally.add(stage)
+            del stage  # or two stages would be in memory at once
 
 
 def _room_for_activations() -> int:

@@ -5,11 +5,9 @@ One session with every tensor as an output would hold all activations: gigabytes
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from planforge.graph.nodes import sources
 from planforge.graph.session import Session
@@ -43,13 +41,13 @@ class StagedModel:
         """The most that `example` had in memory at once."""
         self._split(self._only_inputs(example))
 
-    def tensors(self, feed: Feed) -> Iterator[tuple[str, NDArray[Any]]]:
-        """Each float tensor, inputs and outputs too. It may be called from several threads."""
+    def tensors(self, feed: Feed) -> Iterator[Feed]:
+        """The float tensors, inputs and outputs too, a stage at a time. Several threads may call it."""
         live = self._only_inputs(feed)
-        yield from _floats(live)
+        yield _floats(live)
         for stage in self._stages:
             outputs = stage.session.run(live)
-            yield from _floats(outputs)
+            yield _floats(outputs)
             live = stage.advance(live, outputs)
             del outputs
 
@@ -113,9 +111,9 @@ def _writes(nodes: Sequence[ir.Node]) -> Iterator[ir.Value]:
     return (value for node in nodes for value in node.outputs if value.name)
 
 
-def _floats(values: Feed) -> Iterator[tuple[str, NDArray[Any]]]:
-    return (
-        (name, value)
+def _floats(values: Feed) -> Feed:
+    return {
+        name: value
         for name, value in values.items()
         if isinstance(value, np.ndarray) and value.dtype.kind == "f"
-    )
+    }

@@ -94,4 +94,5 @@ def _tensors(
     source: Source, feeds: Sequence[Feed], names: Collection[str]
 ) -> Iterator[tuple[str, np.ndarray]]:
     staged = StagedModel(source.model, feeds[0])
-    return ((name, tensor) for feed in feeds for name, tensor in staged.tensors(feed) if name in names)
+    stages = (stage for feed in feeds for stage in staged.tensors(feed))
+    return ((name, tensor) for stage in stages for name, tensor in stage.items() if name in names)
