@@ -1,7 +1,8 @@
 """A dataset as a stream of feeds, the same for calibration, validation and the wire."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from planforge.datasets.archives import read_archive
@@ -16,7 +17,7 @@ from planforge.runtime.samples import Feed, Pixels, write_samples
 
 __all__ = ["Label", "Loader"]
 
-_MOST_THREADS = 16
+_MOST_THREADS = 8
 
 
 class Loader:
@@ -43,13 +44,12 @@ class Loader:
         return (feed for feed, _ in self.labelled())
 
     def labelled(self) -> Iterator[tuple[Feed, Label]]:
-        for batch in self._batches():
-            pixels = self._pixels(batch).items()
-            yield batch.arrays | {name: p.normalisation.apply(p.data) for name, p in pixels}, batch.label
+        return ((batch.arrays, batch.label) for batch in self._batches(self._read_normalised))
 
     def pack(self, path: Path) -> int:
         """Write a sample file that reads back as exactly these feeds, and return their count."""
-        return write_samples(path, ({**batch.arrays, **self._pixels(batch)} for batch in self._batches()))
+        batches = self._batches(self._read)
+        return write_samples(path, ({**batch.arrays, **self._pixels(batch)} for batch in batches))
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -70,8 +70,8 @@ class Loader:
     def _skipped_in_words(self) -> str:
         return some_of((f"{name} ({why})" for name, why in self.skipped.items()), 10)
 
-    def _batches(self) -> Iterator[Batch]:
-        read = map_in_order(self._read, self.samples, min(usable_cores(), _MOST_THREADS))
+    def _batches(self, reader: Callable[[Sample], list[Batch]]) -> Iterator[Batch]:
+        read = map_in_order(reader, self.samples, min(usable_cores(), _MOST_THREADS))
         labels = []
         for batch in gather((piece for pieces in read for piece in pieces), self.inputs):
             labels.append(batch.label)
@@ -93,6 +93,14 @@ class Loader:
             return into_rows(arrays, self.inputs, sample.class_index)
         except InputError as error:
             raise InputError(f"sample {sample.name}: {error}") from None
+
+    def _read_normalised(self, sample: Sample) -> list[Batch]:
+        """Left to the thread that iterates, this would set the pace on many cores."""
+        return list(map(self._normalised, self._read(sample)))
+
+    def _normalised(self, batch: Batch) -> Batch:
+        arrays = {name: p.normalisation.apply(p.data) for name, p in self._pixels(batch).items()}
+        return replace(batch, arrays=batch.arrays | arrays)
 
     def _pictures(self, sample: Sample) -> Feed:
         only, arrays = sample.files.get(ONLY_FILE), {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import abc
 from dataclasses import dataclass
 from typing import Any, Mapping, Sequence, Union
 
@@ -14,6 +15,7 @@ from planforge.runtime.tensors import show_range, show_shape, within
 
 ALIGNMENT = 256  # what TensorRT asks of every address
 LEGACY_STREAM = 1
+MAPPINGS = (dict, abc.Mapping)  # to test for the second takes far longer
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Ports:
     def __init__(self, kind: str, specs: tuple[TensorSpec, ...]) -> None:
         self.kind = kind
         self.names = tuple(spec.name for spec in specs)
+        self._name_set = frozenset(self.names)
         self.dtypes = tuple(map(self._dtype, specs))
 
     def _dtype(self, spec: TensorSpec) -> np.dtype:
@@ -50,7 +53,7 @@ class Ports:
     def take_inputs(self, given: Any) -> list[Array]:
         """From a mapping by name, a list or tuple by position, or one array alone."""
         if not isinstance(given, (tuple, list)):
-            given = self._by_name(given) if isinstance(given, Mapping) else (given,)
+            given = self._by_name(given) if isinstance(given, MAPPINGS) else (given,)
         if len(given) != len(self.names):
             raise InputError(
                 f"The engine's inputs are {', '.join(self.names)}, but it was given {len(given)}."
@@ -61,7 +64,7 @@ class Ports:
         ]
 
     def _by_name(self, given: Mapping[str, Any]) -> list[Any]:
-        if given.keys() != set(self.names):
+        if given.keys() != self._name_set:
             raise InputError(
                 f"The engine's inputs are {', '.join(self.names)}, "
                 f"but it was given {', '.join(map(str, given)) or 'none'}."
@@ -87,7 +90,7 @@ class Ports:
         """The caller's own arrays for some of the outputs."""
         if not hasattr(given, "keys"):
             raise InputError(f"`out` takes arrays by name, such as {{{self.names[0]!r}: array}}.")
-        if unknown := sorted(given.keys() - set(self.names)):
+        if unknown := sorted(given.keys() - self._name_set):
             raise InputError(
                 f"`out` names {', '.join(unknown)}, but the outputs are {', '.join(self.names)}."
             )

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections import abc
 from dataclasses import replace
 from typing import Any, Dict, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from planforge.runtime import compat
-from planforge.runtime.arrays import complete_shapes
+from planforge.runtime.arrays import MAPPINGS, complete_shapes
 from planforge.runtime.buffers import pinned_array
 from planforge.runtime.driver import NoGpuError
 from planforge.runtime.errors import InputError
@@ -82,7 +81,7 @@ class Engine:
             if len(arrays) > len(names) or named.keys() & set(names[: len(arrays)]):
                 raise InputError(f"An input was given twice. The engine's inputs are {', '.join(names)}.")
             return self.infer({**dict(zip(names, arrays)), **named})
-        return self.infer(arrays[0] if len(arrays) == 1 and isinstance(arrays[0], abc.Mapping) else arrays)
+        return self.infer(arrays[0] if len(arrays) == 1 and isinstance(arrays[0], MAPPINGS) else arrays)
 
     def infer(self, inputs: Any, *, out: Mapping[str, Any] | None = None, copy: bool = True) -> Outputs:
         """Run one query, and return when it is done.

@@ -18,6 +18,7 @@ _CHATTER = re.compile(
     r"^(\[(MemUsage|BlockAssignment)|-{8}|Input file|ONNX IR|Opset|Producer|Domain|Model ver|Doc str)"
     r"|^(Total .*Memory|Max Scratch Memory|Compiler backend is used|Detected \d+ inputs|Loaded engine size)"
     r"|^Local timing cache in use|Converting conv \w+ scales"
+    r"|^Missing scale and zero-point for tensor \(Unnamed Layer\* \d+\) \[Constant\]"  # which the parser made
     r"|has Int64 binding|generated with INT64 weights|Empty initializer"  # nothing is left for the user to do
 )
 
