@@ -183,7 +183,7 @@ def test_convert_starts_from_the_timing_cache_beside_the_engine(gpu_target):  # 
     models.write_model(models.classifier(), "net.onnx")
     flags = [
         f"--{key.replace('_', '-')}={','.join(np.atleast_1d(value))}"
-        for key, value in gpu_target.section.items()
+        for key, value in {**gpu_target.section, "precision": "fp32"}.items()
     ]
     for warm in (False, True):
         assert planforge("convert", "net.onnx", *flags).status == 0

@@ -75,6 +75,22 @@ def test_the_engine_is_as_exact_as_its_simulation(gpu, precision, quantization):
         assert measured > expected - (15 if precision == "fp16" else 3)
 
 
+def test_nodes_stay_in_fp32_beside_an_int8_layer(gpu):
+    abilities = gpu.device.abilities
+    if "int8" not in abilities.precisions:
+        pytest.skip("this target has no int8")
+    net = Builder()
+    large = net.op("Mul", net.input("x", [1, 16, 8, 8]), 1e4, name="grow")
+    root = net.op("Sqrt", net.op("Mul", large, large, name="square"), name="root")
+    net.conv(net.op("Mul", root, 1e-4, name="shrink"), 16, 16, name="conv", out="y")
+    model = specialised(net.model(y=[1, 16, 8, 8]))
+    feeds = feeds_for(model, 4)
+    converted = convert(model, calibrated(model, "int8", abilities, feeds))
+    built, outputs = run(gpu, model, converted, feeds)
+    assert snr_db(outputs_of(model, feeds), outputs) > 30, (built.layers, built.warnings)
+    assert [layer.precision for layer in built.layers if "conv" in layer.nodes] == ["int8"]
+
+
 def test_a_hand_written_layer_norm_survives_fp16(gpu):
     model = specialised(layer_norm())
     feeds = feeds_for(model, 4)

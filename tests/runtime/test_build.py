@@ -100,6 +100,35 @@ def test_pinned_nodes_are_held_to_their_precision(bench, world):
     assert [warning for warning in built.warnings if "gone" in warning]
 
 
+@on(*WEAK)
+def test_a_node_can_be_pinned_beside_quantized_ones(bench, world):
+    net, scale, zero = models.Builder(), np.float32(0.1), np.int8(0)
+    x = net.op("Tanh", net.input("x", [1, 16, 8, 8]), name="pinned")
+    net.conv(
+        net.op("DequantizeLinear", net.op("QuantizeLinear", x, scale, zero), scale, zero), 16, 16, out="y"
+    )
+    network = bench.network(net.model(y=[1, 16, 8, 8]))
+    bench.build(network, Typing(False, ("fp16", "int8"), fp32_nodes=("pinned",)))
+    assert [layer.name for layer in world.network.layers if layer.precision is not None] == ["pinned"]
+    assert "PREFER_PRECISION_CONSTRAINTS" in world.config.named_flags
+
+
+@on("8.5")
+@pytest.mark.parametrize(
+    ("message", "kept"),
+    [
+        ("No implementation of layer /norm/Div obeys the requested constraints.", True),
+        ("No implementation of layer w + w_q/QuantizeLinear + /Conv obeys the requested constraints.", False),
+        ("Missing scale and zero-point for tensor features, expect fall back to non-int8", True),
+        ("Missing scale and zero-point for tensor (Unnamed Layer* 15) [Constant]_output, expect", False),
+    ],
+)
+def test_only_warnings_that_a_user_can_act_on_are_kept(world, message, kept):
+    trt = compat.load("tensorrt")
+    trt.log.logger.log(2, message)  # the severity of a warning
+    assert trt.log.warnings == [message] * kept
+
+
 @on("8.6", "10.3")
 def test_a_precision_that_the_gpu_lacks_is_refused(bench):
     with pytest.raises(InputError, match="no fp8 on the Orin"):

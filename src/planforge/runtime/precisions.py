@@ -54,7 +54,13 @@ def _pin(draft: Draft, typing: Typing) -> None:
             ):  # or a constant beyond FP16's range could be rounded on its way in
                 for name in {tensor.name for tensor in _inputs(layer)} & set(constants):
                     _hold(constants[name], api.float32)
-    draft.config.set_flag(api.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+    # Told to obey, 8.5 fails an assertion on any quantized convolution that writes floats, pinned or not.
+    # Told to prefer, it keeps every pin that it can, and warns of one that it cannot.
+    quantized = any(layer.type.name == "DEQUANTIZE" for layer in layers)
+    flags = api.BuilderFlag
+    draft.config.set_flag(
+        flags.PREFER_PRECISION_CONSTRAINTS if quantized else flags.OBEY_PRECISION_CONSTRAINTS
+    )
     if absent := sorted(set(wanted) - set(owners)):
         draft.toolkit.trt.log.warn(f"No layer to hold to its precision was found for: {', '.join(absent)}.")
 

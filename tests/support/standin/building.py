@@ -8,13 +8,15 @@ import onnx
 
 from tests.support.standin.strict import Behaviour
 
-TYPES = {1: "FLOAT", 6: "INT32", 7: "INT64", 9: "BOOL", 10: "HALF"}
+TYPES = {1: "FLOAT", 3: "INT8", 6: "INT32", 7: "INT64", 9: "BOOL", 10: "HALF"}
 LAYERS = {
     "Conv": "CONVOLUTION",
     "Softmax": "SOFTMAX",
     "Shape": "SHAPE",
     "NonZero": "NON_ZERO",
     "Cast": "IDENTITY",
+    "QuantizeLinear": "QUANTIZE",
+    "DequantizeLinear": "DEQUANTIZE",
 }
 UNSUPPORTED = {"Det", "DFT", "Unique"}
 DISOWNED = {"NonZero"}
@@ -172,6 +174,9 @@ class Builder(Behaviour):
         assert not (network.strong and config.named_flags & {"FP16", "INT8", "BF16", "FP8"})
         if config.int8_calibrator and not self._calibrate(network, config):
             return world.fail("Calibration failure occurred with no scaling factors detected")
+        quantized = any(layer.type.name == "QUANTIZE" for layer in network.layers)
+        if quantized and world.api.major == 8 and "OBEY_PRECISION_CONSTRAINTS" in config.named_flags:
+            return world.fail("filterQDQFormats: Assertion !n->candidateRequirements.empty() failed")
         if world.build_error or self._is_called_off(config):
             return world.fail(world.build_error or "The build was cancelled")
         world.optimised += 1
