@@ -188,7 +188,7 @@ def test_convert_starts_from_the_timing_cache_beside_the_engine(gpu_target):  # 
     for warm in (False, True):
         assert planforge("convert", "net.onnx", *flags).status == 0
         assert record("net.json")["warm"] == warm
-    Path("net.timing.cache").write_bytes(Path("net.timing.cache").read_bytes()[:40])
+    Path("net.timing.cache").write_bytes(Path("net.timing.cache").read_bytes()[:-40])
     output = planforge("convert", "net.onnx", *flags)
     assert (output.status, record("net.json")["warm"], "warning" in output.stderr) == (0, False, True)
 

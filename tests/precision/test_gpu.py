@@ -88,7 +88,7 @@ def test_nodes_stay_in_fp32_beside_an_int8_layer(gpu):
     converted = convert(model, calibrated(model, "int8", abilities, feeds))
     built, outputs = run(gpu, model, converted, feeds)
     assert snr_db(outputs_of(model, feeds), outputs) > 30, (built.layers, built.warnings)
-    assert [layer.precision for layer in built.layers if "conv" in layer.nodes] == ["int8"]
+    assert engine_shares(converted.summary, built.layers) == {"int8": 1}, built.layers
 
 
 def test_a_hand_written_layer_norm_survives_fp16(gpu):

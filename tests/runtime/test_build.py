@@ -9,6 +9,7 @@ from planforge.runtime import compat
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.messages import Fingerprint, Layer, TensorSpec, Typing
 from planforge.runtime.plan import read_header
+from planforge.runtime.precisions import warn_of_lost_pins
 from tests.runtime.requests import AFFINE_PROFILES, affine, convolution
 from tests.support import models
 from tests.support.exercises import check, query
@@ -111,6 +112,18 @@ def test_a_node_can_be_pinned_beside_quantized_ones(bench, world):
     bench.build(network, Typing(False, ("fp16", "int8"), fp32_nodes=("pinned",)))
     assert [layer.name for layer in world.network.layers if layer.precision is not None] == ["pinned"]
     assert "PREFER_PRECISION_CONSTRAINTS" in world.config.named_flags
+
+
+@on("8.5")
+def test_a_pinned_node_that_ended_up_in_an_int8_layer_is_named(world):
+    log = compat.load("tensorrt").log
+    layers = [
+        Layer("", "CaskConvolution", "int8", ("conv", "sum")),
+        Layer("", "Reformat", "int8", ("softmax",)),
+        Layer("", "SoftMax", "fp32", ("softmax",)),
+    ]
+    warn_of_lost_pins(Typing(False, ("int8",), fp32_nodes=("sum", "softmax")), layers, log)
+    assert [warning.partition(",")[0] for warning in log.warnings] == ["TensorRT fused sum into INT8 layers"]
 
 
 @on("8.5")

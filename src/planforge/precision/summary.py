@@ -43,8 +43,7 @@ def engine_shares(summary: Summary, layers: Iterable[Layer]) -> dict[str, float]
     layers = tuple(layers)
     if not layers:
         return {}
-    # A reformat carries the name of the node that it feeds, and the precision that it converts from.
-    working = (layer for layer in layers if layer.precision and layer.kind not in ("Reformat", "NoOp"))
+    working = (layer for layer in layers if layer.precision and layer.computes)
     # The kernels before and after a convolution may claim its node too, so the convolution's word is last.
     ordered = sorted(working, key=lambda layer: bool(_MULTIPLIES.search(layer.kind)))
     ran_in = {node: layer.precision for layer in ordered for node in layer.nodes}

@@ -15,7 +15,7 @@ from planforge.runtime.layers import read_layers
 from planforge.runtime.logs import progress_monitor
 from planforge.runtime.messages import Build, Built, Plan
 from planforge.runtime.network import Draft, parse
-from planforge.runtime.precisions import apply_typing
+from planforge.runtime.precisions import apply_typing, warn_of_lost_pins
 from planforge.runtime.program import Program
 from planforge.runtime.toolkit import Toolkit
 
@@ -30,6 +30,7 @@ def build(request: Build, toolkit: Toolkit) -> Built:
             if not _is_for_other_gpus(request, toolkit, toolkit.gpu):
                 raise
             toolkit.trt.log.warn(f"The engine was built, but not loaded here. {error}")
+    warn_of_lost_pins(request.typing, built.layers, toolkit.trt.log)
     return replace(built, seconds=time.perf_counter() - started, warnings=tuple(toolkit.trt.log.warnings))
 
 

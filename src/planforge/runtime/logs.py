@@ -19,7 +19,7 @@ _CHATTER = re.compile(
     r"|^(Total .*Memory|Max Scratch Memory|Compiler backend is used|Detected \d+ inputs|Loaded engine size)"
     r"|^Local timing cache in use|Converting conv \w+ scales"
     r"|^Missing scale and zero-point for tensor \(Unnamed Layer\* \d+\) \[Constant\]"  # which the parser made
-    r"|^No implementation of layer .*/QuantizeLinear .*obeys"  # a quantized layer, which is never pinned
+    r"|^No implementation of layer .*/QuantizeLinear .*obeys"  # every quantized layer that writes floats
     r"|has Int64 binding|generated with INT64 weights|Empty initializer"  # nothing is left for the user to do
 )
 

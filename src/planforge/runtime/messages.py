@@ -159,6 +159,11 @@ class Layer:
     precision: str | None
     nodes: tuple[str, ...] = ()
 
+    @property
+    def computes(self) -> bool:
+        """A reformat carries the name of the node that it feeds, and the precision that it converts from."""
+        return self.kind not in ("Reformat", "NoOp")
+
 
 @dataclass(frozen=True)
 class Built:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Iterable
 
 from planforge.runtime.errors import InputError
-from planforge.runtime.messages import BuilderOptions, Typing
+from planforge.runtime.logs import Log
+from planforge.runtime.messages import BuilderOptions, Layer, Typing
 from planforge.runtime.network import Draft, node_of
 from planforge.runtime.options import target_capabilities
 
@@ -28,6 +29,18 @@ def apply_typing(draft: Draft, typing: Typing, options: BuilderOptions) -> None:
         raise InputError("The DLA computes only in FP16 and INT8. Choose one of them, or remove `dla_core`.")
     if typing.flags and (typing.fp32_nodes or typing.fp16_nodes):
         _pin(draft, typing)
+
+
+def warn_of_lost_pins(typing: Typing, layers: Iterable[Layer], log: Log) -> None:
+    """Beside Q/DQ a pin is only a preference, which a fusion can override."""
+    in_int8 = {
+        node for layer in layers if layer.computes and layer.precision == "int8" for node in layer.nodes
+    }
+    if lost := [node for node in typing.fp32_nodes if node in in_int8]:
+        log.warn(
+            f"TensorRT fused {', '.join(lost)} into INT8 layers, although held to FP32. "
+            "Name the layers before them in `keep_fp32` too."
+        )
 
 
 def _leave_out_gpus_without_fp8(draft: Draft) -> None:
@@ -55,7 +68,6 @@ def _pin(draft: Draft, typing: Typing) -> None:
                 for name in {tensor.name for tensor in _inputs(layer)} & set(constants):
                     _hold(constants[name], api.float32)
     # Told to obey, 8.5 fails an assertion on any quantized convolution that writes floats, pinned or not.
-    # Told to prefer, it keeps every pin that it can, and warns of one that it cannot.
     quantized = any(layer.type.name == "DEQUANTIZE" for layer in layers)
     flags = api.BuilderFlag
     draft.config.set_flag(
