@@ -1,7 +1,9 @@
 """What programs are written against. A line of interface.txt may never go; add one for each new thing."""
 
+import importlib.util
 import inspect
 import shlex
+import tempfile
 from dataclasses import fields
 from pathlib import Path
 
@@ -9,25 +11,37 @@ import pytest
 import typer
 
 import planforge
+from planforge.assets.definitions import load_definitions
 from planforge.cli.main import app
 from planforge.oneshot.record import Record
 from planforge.project.json_schema import json_schema
 from planforge.project.schema import Project
-from planforge.runtime.messages import Latency, Measurement
+from planforge.resources.fleet import TargetQueueLauncher
+from planforge.resources.gpu import GpuResource
+from planforge.resources.store import FORCE_TAG
+from planforge.runtime.messages import Latency, Measurement, Plugin
 from tests.support.projects import planforge as run
 from tests.support.projects import planforge_process
 
 COMMANDS = typer.main.get_command(app).commands
+DOCUMENTED = (load_definitions, GpuResource, Plugin, TargetQueueLauncher)
+EVERY_KIND_OF_DEFINITION = """
+targets: {a: {deploy_to: here}, b: {}}
+datasets: {photos: images}
+models:
+  net: {onnx: net.onnx, calibration: {dataset: photos}, variants: [int8]}
+  my-net: {onnx: net.onnx, targets: [b]}
+"""
 
 
 def callables():
-    for name in planforge.__all__:
-        found = getattr(planforge, name)
+    documented = {f"{each.__module__}.{each.__name__}": each for each in DOCUMENTED}
+    for name, found in ({name: getattr(planforge, name) for name in planforge.__all__} | documented).items():
         if inspect.isfunction(found):
             yield name, found
         else:
-            yield name, None if issubclass(found, Exception) else found
-            members = vars(found).items()
+            yield name, None if issubclass(found, Exception | GpuResource | TargetQueueLauncher) else found
+            members = (each for each in vars(found).items() if not each[0].startswith("model_"))
             yield from (
                 (f"{name}.{key}", each) for key, each in members if key == "__call__" or key[0] != "_"
             )
@@ -41,7 +55,7 @@ def python_lines():
         ):
             position = f" at {place}" if each.kind <= each.POSITIONAL_OR_KEYWORD else ""
             default = "" if each.default is each.empty else f" = {each.default!r}"
-            yield f"python {name}({each.name}){position}{default}"
+            yield f"python {name}({each.name}){position}{default.partition(' at 0x')[0]}"
     yield from (
         f"field {kind.__name__}.{each.name}"
         for kind in (Latency, Measurement, Record)
@@ -75,8 +89,23 @@ def key_lines():
     return keys(schema, [])
 
 
+def dagster_lines():
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "planforge.yaml").write_text(EVERY_KIND_OF_DEFINITION)
+        definitions = load_definitions(folder)
+    graph = definitions.resolve_asset_graph()
+    yield from (f"dagster asset {key.to_user_string()}" for key in graph.get_all_asset_keys())
+    yield from (f"dagster check {key.to_user_string()}" for key in graph.asset_check_keys)
+    for kind in ("job", "schedule", "sensor"):
+        yield from (f"dagster {kind} {each.name}" for each in getattr(definitions, f"{kind}s"))
+    yield from (f"dagster resource {name}" for name in definitions.resources)
+    yield f"dagster tag {FORCE_TAG}"
+    # Importing it needs a fleet's DAGSTER_HOME.
+    yield f"module {importlib.util.find_spec('planforge.resources.celery').name}"
+
+
 def interface():
-    return sorted({*python_lines(), *command_lines(), *key_lines()})
+    return sorted({*python_lines(), *command_lines(), *key_lines(), *dagster_lines()})
 
 
 def test_the_public_interface_is_the_one_on_record():

@@ -1,13 +1,17 @@
 """Stores that earlier versions wrote open whole. `make_store.py` tells what happened in them."""
 
 import tarfile
+from datetime import UTC, datetime
 
 import pandas as pd
 import pytest
 import yaml
 
+from planforge.pipeline.devices import Devices
 from planforge.runtime.files import sha256
+from planforge.runtime.messages import Abilities, Device, Fingerprint
 from planforge.store.store import FORMAT
+from planforge.targets.devices import KnownDevice
 from tests.promises.make_store import STORES
 from tests.support.projects import Folder
 
@@ -56,3 +60,14 @@ def test_a_build_goes_on_from_it_and_the_table_keeps_its_history(old, tmp_path):
     assert old.run("report", "--out", tmp_path / "report").status == 0
     table = pd.read_parquet(tmp_path / "report" / "benchmarks.parquet")
     assert set(table.query("kind == 'engine'").compute_p50_ms) >= {1.0, 2.0}
+
+
+def test_nothing_in_it_is_stale_on_the_device_that_built_it(old, monkeypatch):
+    (engine,) = old.run("audit", old.path / "first", "--json").json["files"]
+    device = Device(Fingerprint(**engine["lineage"]["device"]), Abilities(False, True, (), 22), "3.11")
+    monkeypatch.setattr(Devices, "last_known", lambda *_: KnownDevice(device, datetime.now(UTC)))
+
+    (status,) = old.statuses().values()
+    assert (status.state, status.reasons, status.verdict) == ("fresh", [], "pass")
+    assert status.engine.outputs["engine"] == engine["sha256"]
+    assert old.run("audit", old.path / "first", "--json").json["files"][0]["verdict"] == "current"
