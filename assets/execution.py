@@ -1,5 +1,6 @@
 """A build's runs, made here and now, and recorded in the instance that the UI shows."""
 
+import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -20,6 +21,7 @@ from planforge.pipeline.watcher import Watcher
 from planforge.project.loader import load_project
 from planforge.resources.instance import open_instance
 from planforge.resources.store import FORCE_TAG
+from planforge.runtime.errors import PlanforgeError
 
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}  # the terminal has its own
 
@@ -34,14 +36,28 @@ def execute(build: Build) -> None:
     with launcher_for(build.planner, build) as launcher:
         with ExitStack() as running:
             for wanted in others:
-                running.enter_context(beside(partial(_run, build.planner.project.path, wanted, tags), build))
+                task = partial(_run, build.planner.project.path, wanted, tags)
+                running.enter_context(beside(task, build, partial(_died, build, str(wanted[0].target))))
             launcher.run(first, tags)
         launcher.run([TABLE], {})
 
 
+def _died(build: Build, target: str, status: int) -> None:
+    how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+    build.lost(
+        target,
+        f"the process that built for {target} {how}. Nothing stored was lost. If this machine ran out of "
+        "memory, build one --target at a time; otherwise build again.",
+    )
+
+
 def _run(project: Path, wanted: Sequence[Launch], tags: Mapping[str, str], watcher: Watcher) -> None:
-    with launcher_for(Planner(load_project(project)), watcher) as launcher:
-        launcher.run(wanted, tags)
+    try:
+        with launcher_for(Planner(load_project(project)), watcher) as launcher:
+            launcher.run(wanted, tags)
+    except PlanforgeError as error:
+        watcher.reporter(str(wanted[0].target)).log("error", str(error))
+        sys.exit(error.exit_status)
 
 
 class Launcher:

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 from planforge.project.loader import PATH_VARIABLE
 from planforge.project.schema import Project
@@ -24,8 +25,14 @@ def serve(project: Project, port: int) -> int:
     """Run until interrupted, and return an exit status."""
     _require_free(port)
     store = Store(project.store)
-    open_instance(store).dispose()  # or the server and the daemon would both create its tables
-    workspace = store.cache.folder / "workspace.yaml"
+    # The instance is opened first, or the server and the daemon would both create its tables.
+    with open_instance(store) as instance:
+        instance.get_runs(limit=1)
+    with dagster_home(store) as home:
+        return _serve(project, port, home, store.cache.folder / "workspace.yaml")
+
+
+def _serve(project: Project, port: int, home: Path, workspace: Path) -> int:
     location = {"module_name": "planforge.assets.definitions", "location_name": LOCATION}
     write_atomically(workspace, encode({"load_from": [{"python_module": location}]}))
     command = [
@@ -34,13 +41,13 @@ def serve(project: Project, port: int) -> int:
         "dagster",
         "dev",
         "-w",
-        str(workspace),
+        workspace.name,
         "--host",
         _LOOPBACK,
         "--port",
         str(port),
     ]
-    environment = {**os.environ, "DAGSTER_HOME": str(dagster_home(store)), PATH_VARIABLE: str(project.path)}
+    environment = {**os.environ, "DAGSTER_HOME": str(home), PATH_VARIABLE: str(project.path)}
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # or the daemon would outlive a closed terminal
         signal.signal(signal.SIGHUP, signal.default_int_handler)
     server = subprocess.Popen(

@@ -1,11 +1,17 @@
 """The Dagster instance that the CLI and the UI share."""
 
 import os
+import sqlite3
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import dagster as dg
 from dagster._core.instance.ref import InstanceRef
+from sqlalchemy.exc import SQLAlchemyError
 
+from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.files import expanded, write_atomically
 from planforge.store.store import Store
 
@@ -34,23 +40,45 @@ _NO_CAPTURE = {
 }
 
 
-def dagster_home(store: Store) -> Path:
+@contextmanager
+def dagster_home(store: Store) -> Iterator[Path]:
+    """Dagster reads its path as a glob and as a URL. Where that would go wrong, this is a link to it."""
     store.create()
     given = os.environ.get("DAGSTER_HOME")
     home = expanded(given).absolute() if given else store.root / "dagster"
     if not given and not (home / "dagster.yaml").exists():
         write_atomically(home / "dagster.yaml", _SETTINGS)
     home.mkdir(parents=True, exist_ok=True)
-    return home
+    if not set(str(home)) & set("[*?%#"):
+        yield home
+        return
+    with tempfile.TemporaryDirectory(prefix="planforge-") as folder:
+        Path(folder, "dagster").symlink_to(home)
+        yield Path(folder, "dagster")
 
 
-def open_instance(store: Store) -> dg.DagsterInstance:
+@contextmanager
+def open_instance(store: Store) -> Iterator[dg.DagsterInstance]:
     """For runs in this process."""
-    home = dagster_home(store)
-    with store.lock("dagster"):  # two builds must not both create its tables
-        instance = dg.DagsterInstance.from_ref(InstanceRef.from_dir(str(home), overrides=_NO_CAPTURE))
-    # Each run would call `logging.config.dictConfig` for these, which deadlocks with a run that is logging
-    # in another thread.
-    handlers = instance.get_yaml_python_handlers()
-    instance.get_yaml_python_handlers = lambda: handlers  # type: ignore[method-assign]
-    return instance
+    with dagster_home(store) as home, _explaining_database_errors(home.resolve()):
+        with store.lock("dagster"):  # two builds must not both create its tables
+            instance = dg.DagsterInstance.from_ref(InstanceRef.from_dir(str(home), overrides=_NO_CAPTURE))
+        # Each run would call `logging.config.dictConfig` for these, which deadlocks with a run that is
+        # logging
+        # in another thread.
+        handlers = instance.get_yaml_python_handlers()
+        instance.get_yaml_python_handlers = lambda: handlers  # type: ignore[method-assign]
+        with instance:
+            yield instance
+
+
+@contextmanager
+def _explaining_database_errors(home: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SQLAlchemyError, sqlite3.Error) as error:
+        raise PlanforgeError(
+            f"Dagster cannot use its database: {getattr(error, 'orig', error)}. Nothing that was built is "
+            "lost. If the disk is full, free some space (`planforge gc` may help). If a file is damaged, "
+            f"delete {home / 'history'}, which holds only the UI's record of runs."
+        ) from None

@@ -1,13 +1,16 @@
 """The store, as a run writes to it."""
 
+from datetime import UTC, datetime
+
 import dagster as dg
-from pydantic import PrivateAttr
+from pydantic import AwareDatetime, PrivateAttr, TypeAdapter, ValidationError
 
 from planforge.pipeline.runner import Runner
 from planforge.pipeline.step import Step
 from planforge.pipeline.watcher import Watcher
 from planforge.resources.project import ProjectResource
 from planforge.resources.run_log import Context, RunLog
+from planforge.runtime.errors import InputError
 from planforge.runtime.progress import Reporter
 from planforge.store.manifest import Manifest
 
@@ -35,5 +38,14 @@ class StoreResource(dg.ConfigurableResource["StoreResource"]):
     def ensure(self, context: Context, step: Step) -> Manifest:
         log = self.log(context)
         self._runner = self._runner or Runner(self.project.planner, log, context.run.run_id)
-        force = context.run.tags.get(FORCE_TAG, "")
-        return self._runner.ensure(step, log.started if force and not force[0].isdigit() else force)
+        return self._runner.ensure(step, _forced_since(context.run.tags.get(FORCE_TAG, ""), log.started))
+
+
+def _forced_since(tag: str, started: str) -> str:
+    try:
+        wanted: bool | datetime = TypeAdapter(bool | AwareDatetime).validate_python(tag.strip() or False)
+    except ValidationError:
+        raise InputError(f"The run tag {FORCE_TAG} is {tag!r}. Set it to true or false.") from None
+    if isinstance(wanted, bool):
+        return started if wanted else ""
+    return wanted.astimezone(UTC).isoformat(timespec="microseconds")

@@ -5,6 +5,8 @@ Names are imported when first used, so that this file and `runtime/` alone can r
 
 from __future__ import annotations
 
+import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +17,13 @@ if TYPE_CHECKING:
     from planforge.runtime.engine import Engine
     from planforge.runtime.errors import InputError, PlanforgeError
 
-__version__ = "0.1.0"
+# Or importing ONNX Runtime makes a device ID and an event queue in the user's cache folder.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+__version__ = "0.2.0"
 __all__ = ["Engine", "InputError", "PlanforgeError", "benchmark", "build_engine", "tensorrt_available"]
+
+NEEDS_LINUX = "planforge does not run on Windows itself. Install it in WSL 2, where it can use the GPU."
 
 _HOMES = {
     "Engine": "runtime.engine",
@@ -31,6 +38,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if sys.platform == "win32" and not _HOMES[name].startswith("runtime."):
+        raise __getattr__("PlanforgeError")(NEEDS_LINUX)
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 

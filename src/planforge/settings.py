@@ -99,7 +99,9 @@ OneOrMore = _OneOrMore(_listed)
 """Annotates a list that may be typed as its only item."""
 
 Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
+Least = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
 Size = Annotated[int, Field(gt=0), _also(_bytes, int | str)]
 Dimensions = Annotated[tuple[Count, ...], _also(_dimensions, list[int] | str)]
+LeastDimensions = Annotated[tuple[Least, ...], _also(_dimensions, list[int] | str)]
 LocalPath = Annotated[Path, AfterValidator(_beside_project)]
 Name = Annotated[str, AfterValidator(_name)]

@@ -10,6 +10,7 @@ from planforge.accuracy.settings import AccuracySettings
 from planforge.accuracy.verdict import Verdict
 from planforge.graph.ordering import Rows, reorderable_outputs
 from planforge.graph.session import Session
+from planforge.pipeline.keys import keyed
 from planforge.runtime.errors import InputError
 from tests.support import models
 
@@ -273,7 +274,7 @@ def test_a_users_function_adds_to_or_replaces_the_gates(tmp_path):
         judged(scaled, outputs={"out": {"function": f"{file}:fails"}})
     settings = AccuracySettings(outputs={"out": signs})
     assert settings.files() == [file]
-    assert tmp_path.name not in json.dumps(settings.without_paths())
+    assert tmp_path.name not in json.dumps(keyed(settings))
 
 
 @pytest.mark.parametrize(

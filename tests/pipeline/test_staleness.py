@@ -118,7 +118,7 @@ def test_other_preprocessing_stales_calibration_but_not_fp32(built):
 
 def test_a_new_recipe_stales_what_it_makes(built, monkeypatch):
     monkeypatch.setattr(orders.BuildEngine, "recipe", 2)
-    assert stale(built)[FP32] == ["this version of planforge makes the engine differently"]
+    assert stale(built)[FP32] == ["an upgrade of planforge changed how the engine is made"]
 
 
 @pytest.fixture

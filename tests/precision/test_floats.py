@@ -109,7 +109,7 @@ def test_a_selected_softmax_mask_is_right_in_fp16_even_where_it_hides_a_whole_ro
 
 
 @on_both
-@pytest.mark.parametrize(("gain", "word"), [(1e4, "reaches"), (1e-4, "underflows")])
+@pytest.mark.parametrize(("gain", "word"), [(1e3, "reaches"), (1e-4, "underflows")])
 def test_observed_ranges_keep_what_fp16_cannot_hold_in_fp32(abilities, gain, word):
     net = Builder()
     x = net.op("Mul", net.op("Mul", net.input("x", [4, 8]), gain, name="once"), gain, name="twice")

@@ -5,6 +5,7 @@ import runpy
 
 import numpy as np
 
+from planforge.accuracy.imports import forget_modules_beside, importing_beside
 from planforge.accuracy.settings import Function
 from planforge.runtime.errors import InputError
 
@@ -18,23 +19,26 @@ class Scorer:
             raise InputError(
                 f"{function.file} does not exist; it should define {function.name}. Check the path."
             )
+        forget_modules_beside(function.file)
         try:
             # Unlike an import, this never takes stale bytecode for the file that was hashed.
-            call = runpy.run_path(str(function.file)).get(function.name)
+            with importing_beside(function.file):
+                call = runpy.run_path(str(function.file)).get(function.name)
         except (Exception, SystemExit) as error:
             raise InputError(f"{function.file} could not be loaded: {error!r}. Correct it.") from error
         if not callable(call):
             raise InputError(
                 f"{function.file} has no function {function.name}. Define it, taking (reference, candidate)."
             )
-        self._call = call
+        self._call, self._file = call, function.file
         self._sum = 0.0
         self._count = 0
 
     def add(self, reference: np.ndarray, candidate: np.ndarray) -> None:
         try:
             # Copies, since the reference is used again for the next candidate.
-            score = self._call(reference.copy(), candidate.copy())
+            with importing_beside(self._file):
+                score = self._call(reference.copy(), candidate.copy())
         except Exception as error:
             raise InputError(f"{self.label} raised {error!r}. It must return a bool or a number.") from error
         if np.ndim(score) or np.asarray(score).dtype.kind not in "biuf":

@@ -71,6 +71,7 @@ class Judge:
             top1_agreement=_least(metrics.top1_agreement for metrics in outputs.values()),
             task=self._task.metric,
             notes=self._notes(outputs),
+            label_problem=self._task.problem,
         )
 
     def _begin(self, reference: Feed) -> None:
@@ -99,7 +100,7 @@ class Judge:
 
     def _check_task(self) -> list[Check]:
         task, limit = self._task, self._settings.max_top1_drop
-        if limit is None or not task.total:
+        if limit is None or not task.metric:
             return []
         failure = (
             f"top-1 accuracy fell from {task.reference / task.total:.1%} "
@@ -117,11 +118,7 @@ class Judge:
             if metrics == Metrics()
             and (name not in self._unordered or self._unordered[name].axis is not None)
         ]
-        asked = (
-            self._settings.max_top1_drop is not None
-            and "max_top1_drop" not in self._settings.allow_for_chance
-        )
-        if asked and not self._task.total:
+        if self._settings.gates_on_labels and not self._task.total:
             notes.append(
                 "max_top1_drop was not applied: it needs labelled samples and an output of class scores"
             )

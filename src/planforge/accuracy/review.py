@@ -1,10 +1,11 @@
-"""Holding the figures of an earlier verdict against other gates, without running the engine again."""
+"""Holding a verdict's figures against gates, without running the engine again."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from planforge.accuracy.gates import check_error, check_noise
 from planforge.accuracy.settings import AccuracySettings, Gates, OutputSettings
-from planforge.accuracy.verdict import Figures, Verdict
+from planforge.accuracy.verdict import Figures, Metrics, Verdict
 
 
 def shortfalls(verdict: Verdict, settings: AccuracySettings) -> Iterator[str]:
@@ -22,10 +23,64 @@ def shortfalls(verdict: Verdict, settings: AccuracySettings) -> Iterator[str]:
         if is_exact and agreement is not None and least is not None and agreement < least:
             yield f"{name}: top-1 agreement {agreement:.1%} is below {least:.1%}"
     task, most = verdict.task, settings.max_top1_drop
-    if task and most is not None and "max_top1_drop" not in settings.allow_for_chance:
+    if settings.gates_on_labels and (why := _why_no_drop(verdict)):
+        yield f"`max_top1_drop` could not be checked: {why}"
+    elif task and most is not None and settings.gates_on_labels:
         drop = round(task.reference - task.candidate, 9)
         if drop > most:
             yield f"top-1 accuracy falls by {drop:.1%}, more than {most:.1%}"
+
+
+def require_checked(
+    verdict: Verdict, settings: AccuracySettings, precision: str, label_problem: str | None
+) -> Verdict:
+    """The verdict, failed if a gate that the user set had nothing to check. `settings` has its defaults."""
+    problem = label_problem or verdict.label_problem
+    unchecked = [*_unchecked_on_values(verdict, settings, precision)]
+    if settings.gates_on_labels and (why := problem or _why_no_drop(verdict)):
+        unchecked.append(f"`max_top1_drop` could not be checked: {why}. Mend the labels, or remove the gate")
+    elif problem:
+        verdict = replace(verdict, notes=(*verdict.notes, f"top-1 accuracy was not judged: {problem}"))
+    return replace(verdict, passed=verdict.passed and not unchecked, failures=(*verdict.failures, *unchecked))
+
+
+def _why_no_drop(verdict: Verdict) -> str | None:
+    if verdict.task is None:
+        return "it needs labelled samples and an output of class scores"
+    return None if verdict.task.reference else "the FP32 model itself gets none of the labels right"
+
+
+def _unchecked_on_values(verdict: Verdict, settings: AccuracySettings, precision: str) -> Iterator[str]:
+    default = AccuracySettings().with_defaults(precision)
+    chosen = {name: getattr(settings, name) for name in Gates.model_fields}
+    if settings.min_snr_db == default.min_snr_db:
+        del chosen["min_snr_db"]
+    if "min_top1_agreement" in settings.allow_for_chance:
+        del chosen["min_top1_agreement"]
+    for gate in _set(chosen):
+        if not any(_has_figure(metrics, gate, metrics.snr_db) for metrics in verdict.outputs.values()):
+            yield f"`{gate}` could not be checked: no output has values that it applies to. Remove the gate"
+    for name, metrics in verdict.outputs.items():
+        own = settings.outputs.get(name, OutputSettings())
+        for gate in _set({gate: getattr(own, gate) for gate in Gates.model_fields}):
+            if not _has_figure(metrics, gate, metrics.max_error):
+                yield (
+                    f"`{gate}` could not be checked: {name} has no values that it applies to. Remove the gate"
+                )
+
+
+def _set(limits: dict[str, float | None]) -> list[str]:
+    """An agreement of 0 turns that gate off."""
+    return [
+        gate
+        for gate, limit in limits.items()
+        if limit is not None and (gate, limit) != ("min_top1_agreement", 0)
+    ]
+
+
+def _has_figure(metrics: Metrics, gate: str, on_values: float | None) -> bool:
+    figures = (metrics.top1_agreement, metrics.matched_rows) if gate == "min_top1_agreement" else (on_values,)
+    return any(figure is not None for figure in figures)
 
 
 def _missed(what: str, figures: Figures, gates: Gates) -> Iterator[str]:

@@ -135,13 +135,14 @@ class AccuracySettings(Gates):
         """Whether that output's top-1 agreement allows for chance. A limit of its own is exact."""
         return output.min_top1_agreement is None and "min_top1_agreement" in self.allow_for_chance
 
+    @property
+    def gates_on_labels(self) -> bool:
+        """Whether the user set `max_top1_drop`."""
+        return self.max_top1_drop is not None and "max_top1_drop" not in self.allow_for_chance
+
     def files(self) -> list[Path]:
         """The user's code, whose contents belong in a key."""
         return [output.function.file for _, output in sorted(self.outputs.items()) if output.function]
-
-    def without_paths(self) -> dict[str, Any]:
-        """The settings as they belong in a key, beside the digests of `files`."""
-        return self.model_dump(mode="json", exclude={"outputs": {"__all__": {"function": {"file"}}}})
 
 
 # Least SNR in dB, least top-1 agreement, largest top-1 drop. FP32 leaves room for TF32, which

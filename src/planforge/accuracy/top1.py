@@ -1,6 +1,7 @@
 """Counting how often the candidate picks the reference's class, and how often each picks the label."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -44,6 +45,10 @@ class TaskAccuracy:
     candidate: int = 0
     changed: int = 0
     """Rows that one got right and the other wrong."""
+    classes: int | None = None
+    greatest_label: int = 0
+    offsets: Counter[int] = field(default_factory=Counter)
+    """How often the label was so far above the reference's pick."""
 
     def add(self, reference: Feed, candidate: Feed, label: Label) -> None:
         """Judge the first output with a score per class, or else the first with a class per row."""
@@ -51,18 +56,36 @@ class TaskAccuracy:
         names += [name for name, array in reference.items() if _is_class(array)]
         if label is None or not names or np.shape(candidate.get(names[0], ())) != reference[names[0]].shape:
             return
+        if _is_scores(scores := reference[names[0]]):
+            self.classes = scores[0].size
         labels = label if isinstance(label, tuple) else (label,)
         picks = (_picks(side[names[0]]) for side in (reference, candidate))
         for wanted, ours, theirs in zip(labels, *picks, strict=False):
             if wanted is not None:
                 self.total += 1
+                self.greatest_label = max(self.greatest_label, wanted)
+                self.offsets[wanted - ours] += 1
                 self.reference += int(ours == wanted)
                 self.candidate += int(theirs == wanted)
                 self.changed += int((ours == wanted) != (theirs == wanted))
 
     @property
+    def problem(self) -> str | None:
+        if self.classes and self.greatest_label >= self.classes:
+            return (
+                f"the labels go up to {self.greatest_label}, but the model's classes are 0 to "
+                f"{self.classes - 1}"
+            )
+        for offset, side in ((1, "above"), (-1, "below")):
+            if self.offsets[offset] > max(self.total / 2, 2 * self.reference, 2):
+                return (
+                    f"most labels are one {side} the FP32 model's answer, so they count from another number"
+                )
+        return None
+
+    @property
     def metric(self) -> TaskMetric | None:
-        if not self.total:
+        if not self.total or self.problem:
             return None
         return TaskMetric("top-1", self.reference / self.total, self.candidate / self.total, self.total)
 

@@ -54,6 +54,8 @@ class Verdict:
     top1_agreement: float | None = None
     task: TaskMetric | None = None
     notes: tuple[str, ...] = ()
+    label_problem: str | None = None
+    """Why the labels do not fit the model."""
 
     def headline(self) -> dict[str, float | None]:
         """The figures for a row of a table."""

@@ -10,12 +10,19 @@ from planforge.calibration.gpu import GpuAccess
 from planforge.calibration.statistics import Statistics
 from planforge.graph.files import signature_of
 from planforge.graph.session import SessionError
-from planforge.runtime.errors import InputError, PlanforgeError, UnreachableError
+from planforge.runtime.errors import (
+    BuildError,
+    CrashError,
+    InputError,
+    ParseError,
+    PlanforgeError,
+    UnreachableError,
+)
 from planforge.runtime.progress import SILENT, Reporter
 from planforge.runtime.samples import Feed
 
 # Not their subclasses: a cancelled call is one, and must not carry on elsewhere.
-_WORKER_FAILURES = (PlanforgeError, InputError, UnreachableError)
+_WORKER_FAILURES = (PlanforgeError, InputError, UnreachableError, BuildError, ParseError, CrashError)
 
 
 def collect(

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from planforge.cli import flags
+from planforge.cli.flag_names import in_flags, naming_flags
 from planforge.cli.options import AsJson, Verbose
 from planforge.cli.output import complain, print_json, say
 from planforge.cli.terminal import Terminal
+from planforge.oneshot.pictures import SampleFlags
 from planforge.oneshot.scratch import given
 from planforge.oneshot.shapes import ShapeFlags
 from planforge.reports.wording import size
@@ -36,6 +38,19 @@ def convert(
     fp32: Annotated[bool, typer.Option("--fp32", help="The same as --precision fp32.")] = False,
     calibration_cache: Annotated[Path | None, typer.Option(help="Where INT8's ranges come from.")] = None,
     images_dir: Annotated[Path | None, typer.Option(help="Samples to calibrate and judge on.")] = None,
+    num_samples: flags.NumSamples = 500,
+    method: Annotated[
+        str | None, typer.Option(help="entropy, minmax, percentile or mse. Default: entropy.")
+    ] = None,
+    input_size: flags.InputSize = None,
+    color: flags.Color = None,
+    resize: flags.Resize = None,
+    scale: flags.Scale = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    value: flags.Values = None,
+    no_check: Annotated[bool, typer.Option("--no-check", help="Skip the accuracy check.")] = False,
+    typing: Annotated[str | None, typer.Option(help="strong or weak, on TensorRT 10. Default: auto.")] = None,
     opt_batch: Annotated[
         int | None, typer.Option(min=1, help="The batch size to tune for. Default: 1.")
     ] = None,
@@ -81,7 +96,13 @@ def convert(
     conversion = Conversion(
         precision=flags.only("The precision", *named) or "fp16",
         shapes=ShapeFlags(
-            opt_batch, max_batch, opt_sequence, max_sequence, flags.extents_of(dim), flags.shapes_of(shape)
+            opt_batch,
+            max_batch,
+            opt_sequence,
+            max_sequence,
+            flags.extents_of(dim),
+            flags.shapes_of(shape),
+            flags.values_of(value),
         ),
         target=given(
             runtime=runtime,
@@ -90,13 +111,16 @@ def convert(
             workspace=flags.only("The workspace", *sizes),
             tactic_sources=flags.items_of(tactic_sources),
         ),
-        variant=given(optimization_level=optimization_level),
+        variant=given(optimization_level=optimization_level, typing=typing),
         plugins=tuple(plugin_lib or ()),
         register=tuple(register or ()),
         calibration_cache=calibration_cache,
-        samples=images_dir,
+        samples=SampleFlags(
+            images_dir, num_samples, method, input_size, flags.image_of(color, resize, scale, mean, std)
+        ),
+        check=not no_check,
     )
-    with Terminal(verbose) as terminal:
+    with naming_flags(), Terminal(verbose, in_flags) as terminal:
         records = convert(engines, conversion, terminal)
     if as_json:
         print_json({"engines": records})
@@ -104,13 +128,13 @@ def convert(
 
 
 def calibrate(
-    images_dir: Annotated[Path, typer.Option(help="A tree of images or .npz files.", show_default=False)],
+    images_dir: Annotated[Path, typer.Option(help="A tree of images or arrays.", show_default=False)],
     onnx: Annotated[Path, typer.Option(help="The model.", show_default=False)],
     output: Annotated[Path, typer.Option(help="The cache file to write.", show_default=False)],
     input_size: Annotated[
         int | None, typer.Option(min=1, help="The pictures' side. Default: the model's own, else 1280.")
     ] = None,
-    num_samples: Annotated[int, typer.Option(min=1, help="How many to use, spread across the tree.")] = 500,
+    num_samples: flags.NumSamples = 500,
     method: Annotated[
         str, typer.Option(help="entropy, minmax, percentile, mse, or tensorrt for its own.")
     ] = "entropy",
@@ -118,11 +142,12 @@ def calibrate(
         str | None,
         typer.Option(help="Of the TensorRT that will read the cache. Default: this machine's, else 10.3.0."),
     ] = None,
-    color: Annotated[str | None, typer.Option(help="rgb, bgr or gray. Default: rgb.")] = None,
-    resize: Annotated[str | None, typer.Option(help="stretch, letterbox or crop. Default: stretch.")] = None,
-    scale: Annotated[float | None, typer.Option(help="What pixels are divided by. Default: 255.")] = None,
-    mean: Annotated[str | None, typer.Option(help="Then subtracted, as in 0.485,0.456,0.406.")] = None,
-    std: Annotated[str | None, typer.Option(help="What the result is divided by.")] = None,
+    color: flags.Color = None,
+    resize: flags.Resize = None,
+    scale: flags.Scale = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    value: flags.Values = None,
     engine: Annotated[
         Path | None, typer.Option(help="Also build an INT8 engine from the cache, here.")
     ] = None,
@@ -149,15 +174,12 @@ def calibrate(
 
     wanted = Calibration(
         onnx=onnx,
-        samples=images_dir,
-        output=output,
-        count=num_samples,
-        input_size=input_size,
-        method=method,
-        tensorrt_version=tensorrt_version,
-        image=given(
-            color=color, resize=resize, scale=scale, mean=flags.items_of(mean), std=flags.items_of(std)
+        samples=SampleFlags(
+            images_dir, num_samples, method, input_size, flags.image_of(color, resize, scale, mean, std)
         ),
+        output=output,
+        values=flags.values_of(value),
+        tensorrt_version=tensorrt_version,
         target=given(
             device=device,
             python=python,
@@ -174,7 +196,7 @@ def calibrate(
             "note: ranges are measured in FP32, so --no-fp16 and --softmax-fp32 leave the cache as it is. "
             "They apply to the engine that --engine builds."
         )
-    with Terminal(verbose) as terminal:
+    with naming_flags(), Terminal(verbose, in_flags) as terminal:
         result = calibrate(wanted, terminal)
     if as_json:
         print_json(result)

@@ -35,6 +35,8 @@ def status_entry(store: Store, status: EngineStatus) -> Entry:
         "calibration_cache": _path(store, graph, "calibration_cache"),
         "build_seconds": engine.facts["build_seconds"] if engine else None,
         "warnings": [warning for made in (graph, engine) if made for warning in made.facts["warnings"]],
+        "notes": list(status.notes),
+        "typing": engine.facts.get("typing") if engine else None,
         "accuracy": accuracy.facts if accuracy else None,
         "latency_ms": measurements[0]["compute"]["p50"] if measurements else None,
         "no_latency": benchmark.facts["reason"] if benchmark else None,
@@ -64,7 +66,7 @@ def print_engines(entries: Sequence[Entry]) -> None:
     print_table(columns, map(_row, entries))
     notes: dict[str, list[str]] = {}
     for entry in entries:
-        for note in [*entry["reasons"], *(entry["accuracy"] or {}).get("failures", ())]:
+        for note in [*entry["reasons"], *(entry["accuracy"] or {}).get("failures", ()), *entry["notes"]]:
             notes.setdefault(note, []).append(f"{entry['model']}/{entry['variant']} for {entry['target']}")
     if notes:
         say()
@@ -102,7 +104,7 @@ def _row(entry: Entry) -> list[object]:
 
 
 def _graph_of(store: Store, engine: Manifest | None) -> Manifest | None:
-    return store.readable(engine.parents["graph"]) if engine else None
+    return store.readable(engine.graph_id) if engine else None
 
 
 def _path(store: Store, manifest: Manifest | None, role: str) -> str | None:

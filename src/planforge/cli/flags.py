@@ -7,6 +7,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
+from planforge.oneshot.scratch import Section, given
 from planforge.runtime.errors import InputError
 
 Value = TypeVar("Value")
@@ -26,6 +27,39 @@ Shapes = Annotated[
     list[str] | None,
     typer.Option("--shape", help="An input's shape, as in images=1x3x640x640. May be repeated."),
 ]
+
+
+Values = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--value", help="An input's values, as in sr=16000, size=image_size or size=8,8:32,32:64,64."
+    ),
+]
+InputSize = Annotated[int | None, typer.Option(min=1, help="The pictures' side. Default: the model's own.")]
+NumSamples = Annotated[int, typer.Option(min=1, help="How many to use, spread across the tree.")]
+Color = Annotated[str | None, typer.Option(help="rgb, bgr or gray. Default: rgb.")]
+Resize = Annotated[str | None, typer.Option(help="stretch, letterbox or crop. Default: stretch.")]
+Scale = Annotated[float | None, typer.Option(help="What pixels are divided by. Default: 255.")]
+Mean = Annotated[str | None, typer.Option(help="Then subtracted, as in 0.485,0.456,0.406.")]
+Std = Annotated[str | None, typer.Option(help="What the result is divided by.")]
+
+
+def image_of(
+    color: str | None, resize: str | None, scale: float | None, mean: str | None, std: str | None
+) -> Section:
+    return given(color=color, resize=resize, scale=scale, mean=items_of(mean), std=items_of(std))
+
+
+def values_of(flags: Iterable[str] | None) -> Section:
+    values: Section = {}
+    for flag in flags or ():
+        name, _, text = flag.rpartition("=")
+        ends = list(map(items_of, text.split(":")))
+        if not name or len(ends) not in (1, 3):
+            raise InputError(f"--value {flag!r} cannot be read. Write it like --value sr=16000.")
+        ranged = dict(zip(("min", "opt", "max"), ends * (3 // len(ends)), strict=True))
+        values[name] = text if text.isidentifier() else ranged
+    return values
 
 
 def only(what: str, *values: Value | None) -> Value | None:
@@ -49,7 +83,7 @@ def items_of(text: str | None) -> list[str]:
 def sizes_by_name(flag: str, example: str, values: Iterable[str] | None) -> dict[str, tuple[int, ...]]:
     found = {}
     for value in values or ():
-        match = re.fullmatch(r"(.+)[=:]([1-9]\d*(?:[x,][1-9]\d*)*)", value.strip())
+        match = re.fullmatch(r"(.+)[=:]((?:0,)?[1-9]\d*(?:[x,][1-9]\d*)*)", value.strip())
         if not match:
             raise InputError(f"{flag} {value!r} cannot be read. Write it like {flag} {example}.")
         found[match[1]] = tuple(map(int, re.split("[x,]", match[2])))

@@ -1,6 +1,5 @@
 """`init`, `doctor`, `schema` and `ui`."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 def init(
     model: Annotated[Path, typer.Argument(help="The ONNX file.", show_default=False)],
     images: Annotated[
-        Path | None, typer.Option(help="Pictures or .npz files to calibrate on, which add an INT8 variant.")
+        Path | None, typer.Option(help="Pictures or arrays to calibrate on, which add an INT8 variant.")
     ] = None,
     project: ProjectPath = None,
     as_json: AsJson = False,
@@ -31,7 +30,7 @@ def init(
     from planforge.project.scaffold import write_project
 
     path = project_path(project)
-    write_project(path, model, images, "tensorrt" if find_spec("tensorrt") else "rtx")
+    write_project(path, model, images)
     if as_json:
         print_json({"project": str(path)})
     else:

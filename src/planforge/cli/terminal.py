@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
@@ -20,8 +21,8 @@ _SECONDS_BETWEEN_LINES = 10.0  # of progress, where there is no terminal to draw
 
 
 class Terminal(Watcher):
-    def __init__(self, verbose: bool = False) -> None:
-        self.verbose = verbose
+    def __init__(self, verbose: bool = False, reword: Callable[[str], str] = str) -> None:
+        self.verbose, self._reword = verbose, reword
         self._lock = threading.RLock()
         self._bars: Progress | None = None
         self._tasks: dict[tuple[str, str], TaskID] = {}
@@ -44,6 +45,7 @@ class Terminal(Watcher):
         self._finish(str(slot), "failed")
 
     def line(self, subject: str, text: str) -> None:
+        text = self._reword(text)
         with self._lock:
             if self._bars:
                 self._bars.console.print(

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from planforge.cli.options import AsJson, ProjectPath
-from planforge.cli.output import print_json, say
+from planforge.cli.output import print_json, say, say_lines
 from planforge.cli.terminal import Terminal
 from planforge.pipeline.planner import Planner
 from planforge.project.loader import load_project
@@ -60,3 +60,4 @@ def gc(
             f"{verb} {size(found.bytes)} in {len(found.objects)} objects{leftovers}. "
             f"Kept {size(found.kept_bytes)} in {found.kept_objects} objects, and every record."
         )
+        say_lines(found.notes)

@@ -1,63 +1,115 @@
-"""From an .npz file to arrays of the types and ranks that a model's inputs have."""
+"""From an .npy or .npz file to arrays of the types and ranks that a model's inputs have."""
 
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import IO, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from planforge.datasets.images import BrokenSample
 from planforge.datasets.inputs import Input
+from planforge.datasets.listing import ONLY_FILE
 from planforge.datasets.sources import some_of
+from planforge.datasets.stacks import UNNAMED
 from planforge.runtime.errors import InputError
+from planforge.runtime.messages import Shape
 from planforge.runtime.samples import Feed
 
 MAX_UNPACKED_BYTES = 4 << 30
 
+Entry = TypeVar("Entry")
 
-def read_archive(path: str, inputs: Sequence[Input]) -> Feed:
-    """The arrays named after `inputs`. Others, such as labels, are left unread."""
-    arrays = _read(path, {target.name: len(target.range.opt) for target in inputs}, required=len(inputs))
-    try:
-        return {target.name: _converted(arrays[target.name], target) for target in inputs}
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+_DAMAGE = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
-def read_arrays(path: str, ranks: Mapping[str, int], required: int = 1) -> Feed:
+def read_inputs(files: Mapping[str, str], inputs: Sequence[Input]) -> Feed:
+    """The arrays for `inputs`, from a sample's files. Others, such as labels, are left unread."""
+    if ONLY_FILE in files:
+        needed = [each.name for each in inputs if each.value is None]
+        return _read(files[ONLY_FILE], [each.name for each in inputs], needed)
+    return {name: _read(path, [name], [name])[name] for name, path in files.items()}
+
+
+def as_inputs(arrays: Feed, inputs: Sequence[Input], row: int | None) -> Feed:
+    found = [each for each in inputs if each.name in arrays]
+    return {
+        each.name: _converted(_batched(arrays[each.name], len(each.range.opt), row), each) for each in found
+    }
+
+
+def read_arrays(
+    path: str, ranks: Mapping[str, int], required: Sequence[str] = (), row: int | None = None
+) -> Feed:
     """Those of the arrays named in `ranks` that the file has, such as a model's expected outputs."""
     try:
-        return _read(path, ranks, required)
+        arrays = _read(path, list(ranks), required)
     except BrokenSample as why:
         raise InputError(f"{path}: {why}; save it again") from None
+    if row is not None and any(array.ndim and len(array) <= row for array in arrays.values()):
+        raise InputError(f"{path} has fewer rows than the file of inputs; save one for each of those")
+    return {name: _batched(array, ranks[name], row) for name, array in arrays.items()}
 
 
-def _read(path: str, ranks: Mapping[str, int], required: int) -> Feed:
-    """An array that is one dimension short gets a batch of one."""
+def read_shapes(path: str) -> dict[str, Shape]:
+    """From the headers alone. A broken file has none, and is told of when it is read."""
     try:
+        if _is_bare(path):
+            return {UNNAMED: np.load(path, "r").shape}
         with zipfile.ZipFile(path) as archive:
-            members = _members(archive, list(ranks), required)
-            arrays = {name: _unpack(archive, member) for name, member in members.items()}
+            return {name.removesuffix(".npy"): _header(archive.open(name))[0] for name in archive.namelist()}
+    except _DAMAGE:
+        return {}
+
+
+def _is_bare(path: str) -> bool:
+    return path.lower().endswith(".npy")
+
+
+def _batched(array: NDArray[Any], rank: int, row: int | None) -> NDArray[Any]:
+    """An array that is one dimension short gets a batch of one."""
+    if row is not None and array.ndim:
+        array = array[row, ...]
+    return array[None] if array.ndim == rank - 1 else array
+
+
+def _read(path: str, names: Sequence[str], required: Sequence[str]) -> Feed:
+    try:
+        if _is_bare(path):
+            with Path(path).open("rb") as file:
+                _require_numbers(Path(path).name, _header(file)[1])
+            return _named({UNNAMED: np.load(path, "r")}, names, required)
+        with zipfile.ZipFile(path) as archive:
+            members = _members(archive, names, required)
+            return {name: _unpack(archive, member) for name, member in members.items()}
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise BrokenSample(f"it is not a whole .npz file ({error})") from None
-    return {name: array[None] if array.ndim == ranks[name] - 1 else array for name, array in arrays.items()}
+    except _DAMAGE as error:
+        raise BrokenSample(f"it is not a whole {path[-4:]} file ({error})") from None
 
 
-def _members(archive: zipfile.ZipFile, names: list[str], required: int) -> dict[str, zipfile.ZipInfo]:
-    found = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-    if len(names) == 1 and list(found) == ["arr_0"]:
-        found = {names[0]: found["arr_0"]}
-    members = {name: found[name] for name in names if name in found}
-    if len(members) < required:
-        lacking = [name for name in names if name not in found]
+def _named(found: Mapping[str, Entry], names: Sequence[str], required: Sequence[str]) -> dict[str, Entry]:
+    wanted = required or names
+    if len(wanted) == 1 and list(found) == [UNNAMED]:
+        found = {wanted[0]: found[UNNAMED]}
+    entries = {name: found[name] for name in names if name in found}
+    if not entries or set(required) - entries.keys():
+        lacking = [name for name in wanted if name not in found]
         raise InputError(
             f"it has no array for {some_of(lacking, 8)}, only {some_of(found, 8) or 'nothing'}; "
             f"save each under the model's name for it, as in np.savez(path, **{{{lacking[0]!r}: array}})"
         )
+    return entries
+
+
+def _members(
+    archive: zipfile.ZipFile, names: Sequence[str], required: Sequence[str]
+) -> dict[str, zipfile.ZipInfo]:
+    members = _named(
+        {member.filename.removesuffix(".npy"): member for member in archive.infolist()}, names, required
+    )
     if (size := sum(member.file_size for member in members.values())) > MAX_UNPACKED_BYTES:
         raise InputError(
             f"it unpacks to {size:,} bytes, above the limit of {MAX_UNPACKED_BYTES >> 30} GiB; "
@@ -66,28 +118,35 @@ def _members(archive: zipfile.ZipFile, names: list[str], required: int) -> dict[
     return members
 
 
-def _unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
+def _header(file: IO[bytes]) -> tuple[Shape, np.dtype[Any]]:
     npy = np.lib.format
-    with archive.open(member) as file:
-        read_header = (
-            npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read(file)
+    return shape, dtype
+
+
+def _require_numbers(name: str, dtype: np.dtype[Any]) -> None:
+    if dtype.kind not in "biuf":
+        raise InputError(
+            f"{name} holds {'pickled objects' if dtype.hasobject else dtype}, and only "
+            "numbers and booleans are loaded; save samples of different lengths as a file each"
         )
-        shape, _, dtype = read_header(file)
-        if dtype.kind not in "biuf":
-            raise InputError(
-                f"{member.filename} holds {'pickled objects' if dtype.hasobject else dtype}, and only "
-                "numbers and booleans are loaded; save samples of different lengths as a file each"
-            )
+
+
+def _unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
+    with archive.open(member) as file:
+        shape, dtype = _header(file)
+        _require_numbers(member.filename, dtype)
         # NumPy allocates what the header claims before it reads any of it.
         if np.prod(shape, dtype=object) * dtype.itemsize > member.file_size:
             raise ValueError(f"{member.filename} is too short for its shape {list(shape)}")
         file.seek(0)
-        return npy.read_array(file, allow_pickle=False)
+        return np.lib.format.read_array(file, allow_pickle=False)
 
 
 def _converted(array: NDArray[Any], target: Input) -> NDArray[Any]:
     with np.errstate(invalid="ignore", over="ignore"):
-        converted = array.astype(target.dtype, order="C", copy=False)
+        converted = np.asarray(array).astype(target.dtype, order="C", copy=False)
     if converted.dtype.kind != "f":
         lossless = np.array_equal(converted, array)
     elif array.dtype == np.uint8 and target.image is not None:

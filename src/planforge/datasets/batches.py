@@ -27,13 +27,18 @@ class Batch:
 
 
 def least_batch(inputs: Sequence[Input]) -> int:
-    return max((target.range.min[0] for target in inputs if target.range.min), default=1)
+    return (
+        max(
+            (target.range.min[0] for target in inputs if target.range.min and target.value is None), default=1
+        )
+        or 1
+    )
 
 
 def fit_lengths(arrays: Feed, inputs: Sequence[Input]) -> Feed:
     """Cut or pad token sequences into range, as a tokenizer would. Zeros keep a mask true to its ids."""
     fitted = dict(arrays)
-    for target in inputs:
+    for target in _fed(arrays, inputs):
         array = arrays[target.name]
         if _is_sequence(array) and len(target.range.min) == 2:
             fitted[target.name] = _of_length(
@@ -48,7 +53,7 @@ def into_rows(arrays: Feed, inputs: Sequence[Input], label: int | None) -> list[
     rows = sizes.pop()[0] if len(sizes) == 1 and () not in sizes else 0
     if _fits(arrays, inputs):
         return [Batch(arrays, (label,) * max(rows, 1))]
-    for target in inputs:
+    for target in _fed(arrays, inputs):
         shape = arrays[target.name].shape
         if not target.accepts((least_batch(inputs), *shape[1:]) if rows else shape):
             raise InputError(
@@ -78,7 +83,12 @@ def gather(pieces: Iterable[Batch], inputs: Sequence[Input]) -> Iterator[Batch]:
 
 
 def _fits(arrays: Feed, inputs: Sequence[Input]) -> bool:
-    return all(target.accepts(arrays[target.name].shape) for target in inputs)
+    return all(target.accepts(arrays[target.name].shape) for target in _fed(arrays, inputs))
+
+
+def _fed(arrays: Feed, inputs: Sequence[Input]) -> list[Input]:
+    """The others are constants, which join a batch once it is whole."""
+    return [target for target in inputs if target.name in arrays]
 
 
 def _is_sequence(array: NDArray[Any]) -> bool:

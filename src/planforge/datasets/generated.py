@@ -1,49 +1,92 @@
 """Made-up inputs for a model with no data. They can show that a conversion is broken, never calibrate."""
 
-import re
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from planforge.datasets.images import Preprocessor
-from planforge.datasets.inputs import Input
+from planforge.datasets.inputs import Input, require_holdable
+from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Shape
 from planforge.runtime.samples import Feed
 
 # An index beyond its table stops ONNX Runtime, and a table's size is not part of an input's type.
 _SMALLEST_VOCABULARY = 16
+_FAR, _SMALL = 16, 8192
 
 
 def generate(inputs: Sequence[Input], count: int, seed: int = 0) -> list[Feed]:
-    """`count` feeds: the second at the least shapes, the third at the greatest, the rest at the best."""
+    """`count` feeds: the second at the least shapes, the third at the greatest, the rest at the best.
+
+    Where the greatest is far above the best, the third has all but the batch at its greatest, and the fourth
+    the batch alone. Both at once would take gigabytes of activations.
+    """
     random = np.random.default_rng(seed)
-    return [
-        {
-            target.name: np.asarray(_values(target, _shape(target, index), random), target.dtype)
-            for target in inputs
+    corners = {1: (inputs, "min"), 2: (inputs, "max")}
+    if any(math.prod(each.range.max) > max(_FAR * math.prod(each.range.opt), _SMALL) for each in inputs):
+        corners |= {
+            2: (_greatest_in(inputs, batch=False), "max"),
+            3: (_greatest_in(inputs, batch=True), "max"),
         }
-        for index in range(count)
+    return [_feed(*corners.get(index, (inputs, "opt")), random) for index in range(count)]
+
+
+def _greatest_in(inputs: Sequence[Input], batch: bool) -> list[Input]:
+    """The batch is the first input's first dimension, and any other that has the same range."""
+    axes = [list(zip(each.range.min, each.range.opt, each.range.max, strict=True)) for each in inputs]
+    greatest = (tuple(axis[2 if ([axis] == axes[0][:1]) == batch else 1] for axis in own) for own in axes)
+    return [
+        replace(each, range=replace(each.range, max=most))
+        for each, most in zip(inputs, greatest, strict=True)
     ]
 
 
-def _shape(target: Input, index: int) -> Shape:
-    return {1: target.range.min, 2: target.range.max}.get(index, target.range.opt)
+def _feed(inputs: Sequence[Input], end: str, random: np.random.Generator) -> Feed:
+    feed = {}
+    for target in inputs:
+        shape: Shape = getattr(target.range, end)
+        require_holdable(target.name, shape)
+        if target.role == "given":
+            given: Any = getattr(target.range.values, end, None) or target.value
+            values = np.resize(
+                _size_of_picture(inputs, end, given) if isinstance(given, str) else given, shape
+            )
+        else:
+            values = _values(target, shape, random)
+        feed[target.name] = np.asarray(values, target.dtype)
+    return feed
+
+
+def _size_of_picture(inputs: Sequence[Input], end: str, order: str) -> Shape:
+    picture = next((each for each in inputs if each.channel_axis and each.value is None), None)
+    if picture is None:
+        raise InputError(f"`value: {order}` needs another input that is a picture; give numbers instead")
+    shape = getattr(picture.range, end)
+    height, width = shape[-2:] if picture.channel_axis == -3 else shape[-3:-1]
+    return (width, height) if order == "image_size" else (height, width)
 
 
 def _values(target: Input, shape: Shape, random: np.random.Generator) -> NDArray[Any]:
-    name, kind = target.name.lower(), np.dtype(target.dtype).kind
-    looks_like_picture = len(shape) == 4 and target.channel_axis is not None and target.dtype != "int8"
-    if "mask" in name and (kind != "f" or not looks_like_picture):
-        return _mask(shape)
-    if kind == "b":
-        return random.integers(0, 2, shape)
-    if target.image is not None or looks_like_picture:
-        return Preprocessor.for_input(target).normalisation.apply(random.integers(0, 256, shape, np.uint8))
-    if kind == "f":
-        return random.standard_normal(shape, np.float32)
-    return _integers(name, shape, random)
+    match target.role:
+        case "mask":
+            return _mask(shape)
+        case "picture":
+            return Preprocessor.for_input(target).normalisation.apply(
+                random.integers(0, 256, shape, np.uint8)
+            )
+        case "floats":
+            return random.standard_normal(shape, np.float32)
+        case "positions" if shape:
+            return np.broadcast_to(np.arange(shape[-1]), shape).copy()
+        case "types" | "sizes" | "sample rate" as role:
+            return np.full(shape, {"types": 0, "sizes": 1, "sample rate": 16000}[role])
+        case "bytes":
+            return random.integers(0, 256, shape, np.uint8).view(target.dtype)
+    return random.integers(0, _SMALLEST_VOCABULARY if target.role == "tokens" else 2, shape)
 
 
 def _mask(shape: Shape) -> NDArray[Any]:
@@ -52,13 +95,3 @@ def _mask(shape: Shape) -> NDArray[Any]:
     if len(shape) > 1:
         mask[1:, ..., shape[-1] - shape[-1] // 4 :] = 0
     return mask
-
-
-def _integers(name: str, shape: Shape, random: np.random.Generator) -> NDArray[Any]:
-    if re.search("type|segment", name):
-        return np.zeros(shape)
-    if "position" in name and shape:
-        return np.broadcast_to(np.arange(shape[-1]), shape).copy()
-    if re.search("size|shape|len", name):
-        return np.ones(shape)
-    return random.integers(0, _SMALLEST_VOCABULARY if re.search("ids|token|word", name) else 2, shape)

@@ -1,4 +1,4 @@
-"""From a picture file to the 8-bit pixels of one model input."""
+"""From a picture file to the pixels of one model input."""
 
 import io
 from collections.abc import Callable
@@ -75,13 +75,25 @@ class Preprocessor:
             settings, (1, *best[1:]) if len(best) == 4 else best, _normalisation(target, axis, settings)
         )
 
-    def read(self, path: str) -> NDArray[np.uint8]:
+    def fitted(self, picture: Picture) -> Picture:
+        """What `decode` gave, at the input's size and layout. It is not yet normalised."""
         axis = self.normalisation.axis
         height, width = self.shape[-2:] if axis == -3 else self.shape[-3:-1]
-        picture = self._coloured(self._resized(decode(path), width, height))
+        picture = self._coloured(self._resized(self._levelled(picture), width, height))
         if axis == -3:
             picture = picture.transpose(2, 0, 1)
         return np.ascontiguousarray(picture).reshape(self.shape)
+
+    def _levelled(self, picture: Picture) -> Picture:
+        """The default scale says "the full range", so there 16 bits become 8 bits and a fraction."""
+        dtype = np.dtype(self.normalisation.dtype)
+        if picture.dtype == np.uint16 and (self.settings.scale == 255 or dtype == np.uint8):
+            high = (picture >> 8).astype(np.uint8)
+            low = picture.astype(np.uint8)
+            if dtype.kind != "f" or not low.any() or np.array_equal(low, high):
+                return high
+            return picture.astype(np.float32) / np.float32(257)
+        return picture if picture.dtype == np.uint8 else picture.astype(np.float32)
 
     def _coloured(self, bgr: Picture) -> Picture:
         channels = self.shape[self.normalisation.axis]
@@ -98,7 +110,7 @@ class Preprocessor:
             )
         if self.settings.resize == "letterbox":
             zoom = min(width / columns, height / rows)
-            canvas = np.full((height, width, 3), self.settings.pad, np.uint8)
+            canvas = np.full((height, width, 3), self.settings.pad, picture.dtype)
             window = canvas[_middle(height, rows * zoom), _middle(width, columns * zoom)]
             window[:] = self._stretched(picture, window.shape[1], window.shape[0])
             return canvas
@@ -111,22 +123,20 @@ class Preprocessor:
 
 
 def decode(path: str) -> Picture:
-    """The picture as upright 8-bit BGR, whatever its format, depth and channels."""
+    """The picture as upright BGR at its own depth, whatever its format and channels."""
     try:
         data = Path(path).read_bytes()
     except OSError as error:
         raise BrokenSample(error.strerror) from None
     header = _header(data)
-    width, height = header.size
+    width, height = header.size if header else (0, 0)
     if width * height > MAX_PIXELS:
         raise InputError(
             f"{path} has {width} x {height} pixels, above the limit of {MAX_PIXELS:,}; "
             "scale it down or remove it"
         )
     try:
-        if header.format == "TIFF" and header.mode in ("RGBA", "LA"):  # OpenCV would darken it by its alpha
-            return cv2.cvtColor(np.asarray(header.convert("RGB")), cv2.COLOR_RGB2BGR)
-        picture = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
+        picture = _pixels(data, header)
     except (cv2.error, OSError, ValueError, Image.DecompressionBombError):
         picture = None
     if picture is None:
@@ -134,8 +144,19 @@ def decode(path: str) -> Picture:
     return picture
 
 
-def _header(data: bytes) -> Image.Image:
-    """OpenCV cannot tell a picture's size without decoding it."""
+def _pixels(data: bytes, header: Image.Image | None) -> Picture | None:
+    is_plain_tiff = isinstance(header, TiffImagePlugin.TiffImageFile) and header.tag_v2.get(258, (8,))[0] <= 8
+    if header and is_plain_tiff and header.mode in ("RGBA", "LA"):  # OpenCV would darken it by its alpha
+        return cv2.cvtColor(np.asarray(header.convert("RGB")), cv2.COLOR_RGB2BGR)
+    picture = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH)
+    return picture if picture is None or picture.ndim == 3 else np.repeat(picture[..., None], 3, axis=2)
+
+
+def _header(data: bytes) -> Image.Image | None:
+    """OpenCV cannot tell a picture's size without decoding it.
+
+    None for a TIFF of a depth that only it reads.
+    """
     if data.startswith(LFS_POINTER):
         raise BrokenSample("it is a Git LFS pointer; run `git lfs pull`")
     reader = _HEADER_READERS.get(data[:2])
@@ -143,7 +164,9 @@ def _header(data: bytes) -> Image.Image:
         raise BrokenSample("it is not a JPEG, PNG, BMP, WebP, TIFF or PPM picture" if data else "it is empty")
     try:
         header = reader(file := io.BytesIO(data))
-    except (OSError, SyntaxError, ValueError):
+    except (OSError, SyntaxError, ValueError) as error:
+        if str(error) == "unknown pixel mode":
+            return None
         raise BrokenSample(_DAMAGED) from None
     # Some releases of OpenCV make up the rest of a JPEG that has no end.
     if header.format == "JPEG" and data.rfind(_END_OF_JPEG) < file.tell():

@@ -1,9 +1,30 @@
 """A model's input, as a dataset must fill it."""
 
+import math
+import re
 from dataclasses import dataclass
+from typing import Literal
 
 from planforge.datasets.settings import ImageSettings
+from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Shape, ShapeRange
+
+MAX_ELEMENTS = 2**31 - 1
+
+ImageSize = Literal["image_size", "image_size_hw"]
+"""The picture's own width and height, or height and width."""
+
+Role = Literal[
+    "given", "mask", "flags", "picture", "floats",
+    "types", "positions", "sample rate", "sizes", "tokens", "bytes", "unknown",
+]  # fmt: skip
+_INTEGERS: dict[Role, str] = {
+    "types": "type|segment",
+    "positions": "position",
+    "sample rate": "^(sr|fs)$|sampl.*rate",
+    "sizes": "size|shape|len",
+    "tokens": "ids|token|word",
+}
 
 
 @dataclass(frozen=True)
@@ -13,6 +34,8 @@ class Input:
     range: ShapeRange
     image: ImageSettings | None = None
     """None where the user wrote no `image` section: pictures then get the defaults."""
+    value: ImageSize | tuple[float, ...] | None = None
+    """What it is given where a sample has nothing for it: numbers that are repeated to fill it, or a size."""
 
     def accepts(self, shape: Shape) -> bool:
         return len(shape) == len(self.range.min) and all(
@@ -27,6 +50,37 @@ class Input:
             return None
         return next((axis for axis in (-3, -1) if self.range.opt[axis] in (1, 3)), None)
 
+    @property
+    def role(self) -> Role:
+        """What it seems to hold, by its type, shape and name."""
+        name, is_float = self.name.lower(), "float" in self.dtype
+        is_picture = len(self.range.opt) == 4 and self.channel_axis is not None and self.dtype != "int8"
+        if self.value is not None or self.range.values:
+            return "given"
+        if "mask" in name and not (is_float and is_picture):
+            return "mask"
+        if self.dtype == "bool":
+            return "flags"
+        if self.image is not None or is_picture:
+            return "picture"
+        if is_float:
+            return "floats"
+        unnamed: Role = "bytes" if self.dtype in ("uint8", "int8") else "unknown"
+        return next((role for role, sign in _INTEGERS.items() if re.search(sign, name)), unnamed)
+
+    @property
+    def is_guessed(self) -> bool:
+        """Whether made-up values may mean nothing to the model."""
+        return self.role in ("sample rate", "sizes", "bytes", "unknown")
+
     def __str__(self) -> str:
         least, most = list(self.range.min), list(self.range.max)
         return f"input {self.name!r} ({self.dtype}, {least if least == most else f'{least} to {most}'})"
+
+
+def require_holdable(name: str, shape: Shape) -> None:
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise InputError(
+            f"input {name!r} would have {math.prod(shape):,} elements at the shape {list(shape)}, above the "
+            f"limit of {MAX_ELEMENTS:,}; give it a smaller shape, and cut the data into tiles"
+        )

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from planforge.datasets.settings import DatasetSettings
-from planforge.datasets.sources import Source, is_archive, read_source, some_of
+from planforge.datasets.sources import Source, read_source, some_of
 from planforge.runtime.errors import InputError
 
 Item = TypeVar("Item")
@@ -27,6 +27,10 @@ class Sample:
     label: str | None = None
     class_index: int | None = None
     """The label's place among all of the dataset's classes, picked or not."""
+    row: int | None = None
+    """Its place in a file that stacks many."""
+    label_problem: str | None = None
+    """What is wrong with the labels of its dataset as a whole."""
 
 
 def list_samples(name: str, settings: DatasetSettings) -> tuple[Sample, ...]:
@@ -62,11 +66,11 @@ def _picked(settings: DatasetSettings) -> Iterator[Sample]:
     sources = {key: read_source(path) for key, path in sorted(paths.items())}
     first_key, first = next(iter(sources.items()))
     files = {ONLY_FILE: first.files} if first_key == ONLY_FILE else _paired(sources)
-    classes = _class_indices(first, settings.classes)
+    classes, problem = _class_indices(first, settings.classes), first.label_problem
     for name in spread(sorted(files[first_key]), settings.samples):
         label = first.label_of(name) if classes else None
         chosen = {key: _existing(found[name], sources[key]) for key, found in files.items()}
-        yield Sample(name, chosen, label, None if label is None else classes[label])
+        yield Sample(name, chosen, label, None if label is None else classes[label], label_problem=problem)
 
 
 def _existing(file: str, source: Source) -> str:
@@ -90,9 +94,9 @@ def _paired(sources: Mapping[str, Source]) -> dict[str, dict[str, str]]:
 def _by_stem(source: Source) -> dict[str, str]:
     files: dict[str, str] = {}
     for name, file in source.files.items():
-        if is_archive(name):
+        if name.lower().endswith(".npz"):
             raise InputError(
-                f"{source.path} holds .npz files, but a path per input is for pictures; "
+                f"{source.path} holds .npz files, but a path per input is for pictures and .npy files; "
                 "put all inputs of a sample into one .npz file and give a single path"
             )
         if (other := files.setdefault(name.rpartition(".")[0], file)) != file:

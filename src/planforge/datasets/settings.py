@@ -19,7 +19,7 @@ _Positive = Annotated[_Finite, Field(gt=0)]
 
 
 class DatasetSettings(Settings):
-    """Samples to calibrate or validate on: images, or .npz files keyed by input name."""
+    """Samples to calibrate or validate on: images, .npy files, or .npz files keyed by input name."""
 
     path: LocalPath | Annotated[dict[str, LocalPath], Field(min_length=1)]
     """A folder, a text file that lists one file per line, or one of those per input, paired by file stem."""
@@ -43,18 +43,22 @@ class ImageSettings(Settings):
     crop_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     """How much of the largest possible centre crop to keep; 0.875 is usual for ImageNet."""
     scale: _Positive = 255.0
-    """What pixels are divided by. An integer input takes them as they are."""
+    """What pixels are divided by. At 255, a 16-bit picture counts as its 8-bit twin; else as it is."""
     mean: Annotated[tuple[_Finite, ...], Field(min_length=1), OneOrMore] = (0.0,)
     """Subtracted after scaling: one value, or one per channel in the order of `color`."""
     std: Annotated[tuple[_Positive, ...], Field(min_length=1), OneOrMore] = (1.0,)
     """What the result is divided by: one value, or one per channel."""
+
+    def __str__(self) -> str:
+        mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
+        return f"color {self.color}, resize {self.resize}, scale {self.scale:g}, mean {mean}, std {std}"
 
     @model_validator(mode="after")
     def _plausible(self) -> Self:
         """The reference gets the same inputs as the engine, so no gate would notice these slips."""
         if self.scale < 1:
             raise ValueError(f"pixels are divided by `scale`, not multiplied; write {1 / self.scale:.6g}")
-        if max(self.mean) > 255 / self.scale:
+        if max(self.mean) > (255 if 1 < self.scale <= 255 else 65535) / self.scale:
             raise ValueError(
                 f"`mean` is above any pixel once that is divided by {self.scale:g}; "
                 "for a mean in pixels, set `scale: 1`"

@@ -11,8 +11,9 @@ from pathlib import Path
 from planforge.runtime.errors import InputError
 
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".jfif", ".ppm", ".pgm")
-_SUFFIXES = (*PICTURE_SUFFIXES, ".npz")
-_EXPECTED = f"pictures ({', '.join(PICTURE_SUFFIXES)}) or .npz files"
+_ARRAY_SUFFIXES = (".npz", ".npy")
+_SUFFIXES = (*PICTURE_SUFFIXES, *_ARRAY_SUFFIXES)
+_EXPECTED = f"pictures ({', '.join(PICTURE_SUFFIXES)}), .npy or .npz files"
 _CLUTTER = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
 _LINE_WITH_CLASS = re.compile(r"(.+?)[\s,;]+([0-9]{1,9})")
 _LARGEST_LIST = 1 << 30
@@ -43,9 +44,20 @@ class Source:
             return {}
         return {folder: index for index, folder in enumerate(sorted(self.folders))}
 
+    @property
+    def label_problem(self) -> str | None:
+        """Why labels that the user seems to have meant cannot be trusted."""
+        if self.numbers and (bare := self.files.keys() - self.numbers.keys()):
+            return (
+                f"{len(bare)} of {len(self.files)} lines of {self.path.name} have no label ({some_of(bare)})"
+            )
+        if len(self.folders) > 1 and not self.numbers and (strays := [n for n in self.files if "/" not in n]):
+            return f"{some_of(strays)} lies beside the class folders, so no sample has a label"
+        return None
+
 
 def is_archive(name: str) -> bool:
-    return name[-4:].lower() == ".npz"
+    return name[-4:].lower() in _ARRAY_SUFFIXES
 
 
 def some_of(names: Iterable[str], count: int = 3) -> str:
@@ -61,7 +73,7 @@ def read_source(path: Path) -> Source:
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
     if not source.files:
-        raise InputError(f"{path} holds no samples; expected {_EXPECTED}")
+        raise InputError(f"{path} holds no samples; expected {_EXPECTED}. Save other arrays with numpy.savez")
     archives = sum(map(is_archive, source.files))
     if 0 < archives < len(source.files):
         raise InputError(
@@ -106,6 +118,8 @@ def _walk(root: Path) -> Source:
                 pending.append((f"{prefix}{entry.name}/", entry.path))
             elif _is_sample(entry.name) and (entry.is_file(follow_symlinks=False) or os.path.isfile(entry)):  # noqa: PTH113
                 files[prefix + entry.name] = entry.path
+    # Beside other samples, .npy files are someone's cache or labels.
+    files = {name: file for name, file in files.items() if name[-4:].lower() != ".npy"} or files
     return Source(root, files, frozenset(folders - {""}))
 
 
@@ -135,7 +149,8 @@ def _text_of(path: Path) -> str:
         if "\0" not in text:
             return text
     raise InputError(
-        f"{path} is not a folder or a text file that lists {_EXPECTED}; unpack it if it is packed"
+        f"{path} is not a folder or a text file that lists {_EXPECTED}; unpack it if it is packed, "
+        "or save its arrays with numpy.savez"
     )
 
 

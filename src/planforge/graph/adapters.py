@@ -84,7 +84,8 @@ def _boolean_reduce_down(node: ir.Node, editor: Editor) -> None:
     if required(node).dtype == ir.DataType.BOOL:
         numbers = editor.op(node, "Cast", node.inputs[0], to=ir.DataType.INT32.value)
         reduced = editor.op(node, node.op_type, numbers, *node.inputs[1:], **node.attributes)
-        replace(node, [editor.op(node, "Cast", reduced, to=ir.DataType.BOOL.value)])
+        # Not a Cast: the greatest of no integers is the least that there is, and must be false.
+        replace(node, [editor.op(node, "Greater", reduced, np.array(0, np.int32))])
 
 
 def _top_k_up(node: ir.Node, editor: Editor) -> None:

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError, Message
@@ -11,7 +12,17 @@ from google.protobuf.message import DecodeError, Message
 from planforge.graph import external
 from planforge.graph.check import sort_and_check_wiring
 from planforge.graph.diagnose import not_onnx, refuse_placeholder
-from planforge.graph.nodes import RANDOM_OPS, all_nodes, attribute, is_custom, is_standard, opset_of, sources
+from planforge.graph.nodes import (
+    RANDOM_OPS,
+    all_nodes,
+    attribute,
+    constant,
+    is_custom,
+    is_standard,
+    opset_of,
+    sources,
+)
+from planforge.graph.quirks import find_quirks
 from planforge.graph.signature import Signature
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import write_atomically
@@ -46,6 +57,8 @@ def signature_of(model: ir.Model, external_files: tuple[str, ...] = ()) -> Signa
         custom_ops=tuple(dict.fromkeys(_custom_op(node) for node in nodes if is_custom(node))),
         external_files=external_files,
         foldable=_foldable(model),
+        quirks=find_quirks(model),
+        scaled_inputs=tuple(value.name or "" for value in model.graph.inputs if _is_scaled(value)),
     )
 
 
@@ -179,6 +192,17 @@ def _foldable(model: ir.Model) -> tuple[str, ...]:
     return tuple(sorted(every - needed))
 
 
+def _is_scaled(value: ir.Value) -> bool:
+    for reader in value.consumers():
+        if reader.op_type in ("Cast", "Transpose", "Gather", "Identity"):
+            return _is_scaled(reader.outputs[0])
+        factors = [array for array in map(constant, reader.inputs) if array is not None and array.size <= 3]
+        wanted = {"Div": 255, "Mul": 1 / 255}.get(reader.op_type)
+        if wanted and factors and np.allclose(factors[0], wanted, rtol=0.01):
+            return True
+    return False
+
+
 def _custom_op(node: ir.Node) -> CustomOp:
     version, namespace = attribute(node, "plugin_version", "1"), attribute(node, "plugin_namespace", "")
-    return CustomOp(node.op_type, str(version), str(namespace))
+    return CustomOp(node.op_type, str(version), str(namespace), node.domain)

@@ -11,6 +11,7 @@ from planforge.graph.fold import Folding, fold
 from planforge.graph.fuse import fuse_into_convolutions, state_kernel_shapes
 from planforge.graph.nodes import is_standard, opset_of, schema
 from planforge.graph.opset import LOWEST_OPSET, to_opset
+from planforge.graph.quirks import mend_quirks
 from planforge.graph.shapes import fix_shapes
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Profile
@@ -53,6 +54,8 @@ def specialise(
     opset = max(min(opset_of(model), max_opset or opset_of(model)), LOWEST_OPSET)
     model = to_opset(model, opset, operators)
     fold(model, Folding.SHAPES)
+    if mend_quirks(model):
+        fold(model, Folding.SHAPES)
     passes.IdentityEliminationPass()(model)
     fuse_into_convolutions(model)
     state_kernel_shapes(model)

@@ -12,6 +12,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from planforge.graph.files import is_big, save, to_bytes
+from planforge.graph.nodes import static_shape
 from planforge.runtime.errors import PlanforgeError
 
 CPU = "CPUExecutionProvider"
@@ -69,8 +70,12 @@ def _register_shared_arena() -> None:
 
 @contextmanager
 def _source(model: ir.Model) -> Iterator[bytes | Path]:
-    version = min(model.ir_version, _NEWEST_IR_VERSION)
-    model = ir.Model(model.graph, ir_version=version, functions=list(model.functions.values()))
+    model = model.clone()
+    model.ir_version = min(model.ir_version, _NEWEST_IR_VERSION)
+    # Exporters give one name to sizes that differ, and ONNX Runtime would share a buffer between them.
+    for value in (value for node in model.graph.all_nodes() for value in node.outputs):
+        if value.is_graph_output() or static_shape(value) is None:
+            value.shape = None
     if is_big(model):
         with tempfile.TemporaryDirectory(prefix="planforge-") as folder:
             yield save(model, Path(folder)).onnx

@@ -17,3 +17,7 @@ class Signature:
     """Relative to the model's folder, which they never leave."""
     foldable: tuple[str, ...] = ()
     """Ops that read only constants and shapes, which preparation may therefore remove."""
+    quirks: tuple[str, ...] = ()
+    """What it holds that some TensorRT, or some precision, cannot take as it is."""
+    scaled_inputs: tuple[str, ...] = ()
+    """Those that the graph divides by 255 itself."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
@@ -57,7 +58,10 @@ class Ancestry:
             listing = self.store.records.get(step.datasets[role])
             what = "benchmark sample" if role == "samples" else f"{role} sample"
             self._samples[place] = [
-                Source(f"{what} {'/'.join(filter(None, (listing['dataset'], port, sample['name'])))}", digest)
+                Source(
+                    f"{what} {'/'.join(filter(None, (listing['dataset'], port, sample_title(sample))))}",
+                    digest,
+                )
                 for sample in listing["samples"]
                 for port, digest in sample["files"].items()
             ]
@@ -68,6 +72,11 @@ def title_of(role: str) -> str:
     """What to call the file that a step reads or makes under a role such as `weights:model.data`."""
     kind, _, name = role.partition(":")
     return f"{_FILES.get(kind, 'the ' + kind.replace('_', ' '))} {name}".rstrip()
+
+
+def sample_title(sample: dict[str, Any]) -> str:
+    """Of an entry in a dataset's listing."""
+    return f"{sample['name']}[{sample['row']}]" if "row" in sample else str(sample["name"])
 
 
 def files_of(step: Manifest) -> Iterator[Source]:

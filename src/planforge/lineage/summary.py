@@ -5,7 +5,8 @@ from typing import Any
 
 from planforge.datasets.inputs import Input
 from planforge.datasets.settings import ImageSettings
-from planforge.lineage.ancestry import Ancestry
+from planforge.datasets.sources import is_archive
+from planforge.lineage.ancestry import Ancestry, sample_title
 from planforge.store.documents import plain, typed
 from planforge.store.manifest import Kind, Manifest
 from planforge.store.store import Store
@@ -28,6 +29,7 @@ def summarise(ancestry: Ancestry, engine: Manifest, judged: Iterable[Manifest]) 
     """`judged` are its findings. Of each kind, the last one counts."""
     line = ancestry.line(engine)
     steps: dict[Kind, Manifest] = {step.slot.kind: step for step in (*line, *judged)}
+    steps["graph"] = ancestry.manifest(engine.graph_id)
     graph, accuracy, benchmark = steps["graph"], steps.get("accuracy"), steps.get("benchmark")
     files, device = steps["prepared"].files, engine.settings["device"]
     calibration = _calibration(ancestry.store, steps)
@@ -55,7 +57,7 @@ def summarise(ancestry: Ancestry, engine: Manifest, judged: Iterable[Manifest]) 
         "created": engine.created,
         "run": engine.run,
         "libraries": engine.libraries,
-        "manifests": {step.slot.kind: step.id for step in line},
+        "manifests": {step.slot.kind: step.id for step in (*line, graph)},
     }
 
 
@@ -64,13 +66,13 @@ def preprocessing(store: Store, step: Manifest) -> dict[str, Any]:
     listed = (
         store.records.get(record)["samples"] for role, record in step.datasets.items() if role != "expected"
     )
-    pictures = any(not sample["name"].lower().endswith(".npz") for samples in listed for sample in samples)
+    pictures = any(not is_archive(sample["name"]) for samples in listed for sample in samples)
     inputs = typed(list[Input], (step.settings.get("budget") or step.settings)["inputs"])
     return {
         each.name: plain(each.image or ImageSettings())
         | {"channels": "first" if each.channel_axis == -3 else "last"}
         for each in inputs
-        if each.channel_axis and (each.image or pictures)
+        if each.channel_axis and each.value is None and (each.image or pictures)
     }
 
 
@@ -91,7 +93,7 @@ def _calibration(store: Store, steps: dict[Kind, Manifest]) -> dict[str, Any] | 
         "preprocessing": reader and preprocessing(store, reader),
         "skipped": reader.facts.get("skipped", {}) if reader else {},
         "samples": [
-            {"name": sample["name"], "input": port or None, "sha256": digest}
+            {"name": sample_title(sample), "input": port or None, "sha256": digest}
             for sample in listing["samples"]
             for port, digest in sample["files"].items()
         ],

@@ -1,13 +1,13 @@
 """A model and a folder of samples into a calibration cache for a given TensorRT."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
 from planforge.calibration.cache import CalibrationCache, assume_reader
 from planforge.graph.files import read_signature
-from planforge.graph.signature import Signature
-from planforge.oneshot.convert import build_to, companions
+from planforge.oneshot.convert import build_to, companions, tell_assumptions
+from planforge.oneshot.pictures import SampleFlags
 from planforge.oneshot.plugins import plugin_sections
 from planforge.oneshot.record import Record
 from planforge.oneshot.scratch import TARGET, Section, given, models_files, require_writable, scratch_project
@@ -15,13 +15,10 @@ from planforge.oneshot.shapes import ShapeFlags
 from planforge.pipeline.planner import Planner
 from planforge.pipeline.runner import Runner
 from planforge.pipeline.watcher import Watcher
-from planforge.project.guesses import is_picture
 from planforge.project.scaffold import name_for
 from planforge.project.specs import engine_specs
 from planforge.runtime.cache_header import version_number
-from planforge.runtime.errors import InputError
 from planforge.runtime.files import write_atomically
-from planforge.runtime.messages import TensorSpec
 from planforge.runtime.progress import Reporter
 
 _DYNAMIC_SIZE = 1280
@@ -30,14 +27,10 @@ _DYNAMIC_SIZE = 1280
 @dataclass(frozen=True)
 class Calibration:
     onnx: Path
-    samples: Path
+    samples: SampleFlags
     output: Path
-    count: int = 500
-    input_size: int | None = None
-    """The side of a square picture. Default: the model's own, or 1280 where that is dynamic."""
-    method: str = "entropy"
     tensorrt_version: str | None = None
-    image: Section = field(default_factory=dict)
+    values: Section = field(default_factory=dict)
     target: Section = field(default_factory=dict)
     variant: Section = field(default_factory=dict)
     plugins: tuple[str, ...] = ()
@@ -60,13 +53,14 @@ def calibrate(wanted: Calibration, watcher: Watcher) -> Calibrated:
     if wanted.tensorrt_version:
         version_number(wanted.tensorrt_version)
     name = name_for(wanted.onnx)
-    datasets = {"samples": {"path": wanted.samples, "samples": wanted.count}}
-    with scratch_project(wanted.target, {name: _model(wanted)}, datasets) as planner:
+    reporter = watcher.reporter(name)
+    with scratch_project(wanted.target, {name: _model(wanted, reporter)}, wanted.samples.datasets) as planner:
         (spec,) = engine_specs(planner.project)
         planner.check_sources([spec])
         also = [wanted.engine, *companions(wanted.engine)] if wanted.engine else []
         require_writable([wanted.output, *also], models_files(planner))
-        model, reporter = planner.model(name), watcher.reporter(name)
+        model = planner.model(name)
+        tell_assumptions(planner, spec, reporter)
         if wanted.engine or model.calibrates_on_target or wanted.target.keys() & {"python", "ssh"}:
             planner.devices.refresh(TARGET, reporter)
         else:
@@ -87,40 +81,21 @@ def calibrate(wanted: Calibration, watcher: Watcher) -> Calibrated:
         )
 
 
-def _model(wanted: Calibration) -> Section:
-    signature = read_signature(wanted.onnx)
+def _model(wanted: Calibration, reporter: Reporter) -> Section:
+    signature, flags = read_signature(wanted.onnx), ShapeFlags(values=wanted.values)
+    flags.require_used([signature])
+    inputs = wanted.samples.inputs(signature, _DYNAMIC_SIZE) | wanted.samples.assumed_sizes(
+        signature, reporter, wanted.values
+    )
     return given(
         onnx=wanted.onnx,
-        **_shapes(signature, wanted),
+        **flags.section(signature, inputs)[0],
         plugins=plugin_sections(signature, wanted.plugins, wanted.register),
-        calibration={"dataset": "samples", "method": wanted.method},
+        calibration=wanted.samples.calibration,
         # With nothing to judge, no sample need be held out.
         validation=None if wanted.engine else {"dataset": "samples"},
         variants={"int8": wanted.variant},
     )
-
-
-def _shapes(signature: Signature, wanted: Calibration) -> Section:
-    ranks = (3, 4) if wanted.image or wanted.input_size else (4,)
-    pictures = {
-        spec.name: given(shape=_picture_shape(spec, wanted.input_size), image=wanted.image)
-        for spec in signature.inputs
-        if len(spec.shape) in ranks
-    }
-    if not pictures and (wanted.image or wanted.input_size):
-        raise InputError(f"No input of {wanted.onnx} is a picture. Leave out its size and preprocessing.")
-    return ShapeFlags().section(signature)[0] | given(inputs=pictures)
-
-
-def _picture_shape(spec: TensorSpec, size: int | None) -> list[int]:
-    if len(spec.shape) == 3:
-        return _picture_shape(replace(spec, shape=(1, *spec.shape)), size)[1:]
-    channels = 3 if is_picture(spec) and spec.shape[1] not in (1, 3) else 1
-    shape = []
-    for axis, own in enumerate(spec.shape):
-        fixed = own if isinstance(own, int) else None
-        shape.append(fixed or (3 if axis else 1) if axis in (0, channels) else size or fixed or _DYNAMIC_SIZE)
-    return shape
 
 
 def _version_here(planner: Planner, reporter: Reporter) -> str:

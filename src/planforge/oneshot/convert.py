@@ -1,12 +1,16 @@
 """ONNX files into engine files, each with its timing cache and its record beside it."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from planforge.datasets.settings import ImageSettings
 from planforge.graph.files import read_signature
 from planforge.graph.signature import Signature
+from planforge.oneshot.pictures import SampleFlags
 from planforge.oneshot.plugins import plugin_sections
+from planforge.oneshot.ranges import narrowed
 from planforge.oneshot.record import Record, record_of
 from planforge.oneshot.scratch import TARGET, Section, given, models_files, require_writable, scratch_project
 from planforge.oneshot.shapes import ShapeFlags
@@ -16,10 +20,12 @@ from planforge.pipeline.runner import Runner
 from planforge.pipeline.watcher import NOBODY, Watcher
 from planforge.precision.settings import QUANTIZED, needs_ranges
 from planforge.project.guesses import takes_tokens
+from planforge.project.loader import project_from
 from planforge.project.scaffold import name_for
 from planforge.project.specs import EngineSpec, engine_specs
-from planforge.runtime.errors import InputError
+from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.files import write_atomically
+from planforge.runtime.progress import Reporter
 
 # What a transformer wants: exact FP32 where it is FP32, and one stream so that CUDA graphs can replay it.
 _FOR_TOKENS = {"tf32": False, "optimization_level": 3, "aux_streams": 0, "profiling_verbosity": "detailed"}
@@ -36,14 +42,17 @@ class Conversion:
     plugins: tuple[str, ...] = ()
     register: tuple[str, ...] = ()
     calibration_cache: Path | None = None
-    samples: Path | None = None
+    samples: SampleFlags = field(default_factory=SampleFlags)
+    check: bool = True
 
 
 def convert(engines: Mapping[Path, Path], conversion: Conversion, watcher: Watcher = NOBODY) -> list[Record]:
     """`engines` maps each ONNX file to its engine file. All are checked before any is built."""
     signatures = _read_all(list(engines))
     conversion.shapes.require_used(list(signatures.values()))
-    if conversion.precision.lower() in QUANTIZED and not (conversion.calibration_cache or conversion.samples):
+    if conversion.precision.lower() in QUANTIZED and not (
+        conversion.calibration_cache or conversion.samples.path
+    ):
         _require_own_scales(signatures, conversion.precision)
     if conversion.calibration_cache and conversion.precision.lower() not in QUANTIZED:
         raise InputError(f"{conversion.precision.upper()} reads no calibration cache. Add --precision int8.")
@@ -52,30 +61,68 @@ def convert(engines: Mapping[Path, Path], conversion: Conversion, watcher: Watch
     if conversion.register and not any("plugins" in model for model in models.values()):
         raise InputError("There is no plugin library to call --register in. Name one with --plugin-lib.")
     outputs = {names[onnx]: engine for onnx, engine in engines.items()}
-    datasets = given(samples=conversion.samples and {"path": conversion.samples})
-    with scratch_project(conversion.target, models, datasets) as planner:
+    with scratch_project(conversion.target, models, conversion.samples.datasets) as planner:
         specs = engine_specs(planner.project)
         planner.check_sources(specs)
         _require_free(engines, planner)
+        for spec in specs:
+            tell_assumptions(planner, spec, watcher.reporter(spec.model))
         planner.devices.refresh(TARGET, watcher.reporter(TARGET))
         for spec in specs:
             _ = planner.engine(spec).graph  # refuses ops that the target lacks
         runner = Runner(planner, watcher)
-        return [build_to(outputs[spec.model], planner, runner, spec) for spec in specs]
+        return [build_to(outputs[spec.model], planner, runner, spec, conversion.check) for spec in specs]
 
 
-def build_to(output: Path, planner: Planner, runner: Runner, spec: EngineSpec) -> Record:
+def tell_assumptions(planner: Planner, spec: EngineSpec, reporter: Reporter) -> None:
+    """Each picture input's preprocessing in full, since flags may have given only part of it."""
+    model = planner.model(spec.model)
+    data = model.calibration_data()
+    for each in model.layout(spec.shapes)[1] if data and data.is_pictures else ():
+        if each.value is None:
+            image = each.image or ImageSettings()
+            flags = " ".join(f"--{setting}" for setting in str(image).split(", "))
+            verb = "is" if each.image else "is assumed to be"
+            reporter.log(
+                "info" if each.image else "warning", f"the preprocessing of {each.name!r} {verb} {flags}"
+            )
+            if each.name in model.signature.scaled_inputs and image.scale > 1:
+                reporter.log(
+                    "warning", f"the graph itself divides {each.name!r} by 255, so it likely wants --scale 1"
+                )
+
+
+def build_to(output: Path, planner: Planner, runner: Runner, spec: EngineSpec, check: bool = True) -> Record:
+    """An engine that was built is written, even if its check cannot run."""
     steps, store = planner.engine(spec), planner.store
     timing_cache, record_file = companions(output)
     if timing_cache.is_file():
         offer_timing_cache(store, steps.engine.slot, timing_cache.read_bytes())
-    engine, accuracy = runner.ensure(steps.engine), runner.ensure(steps.accuracy)
+    engine, failure = runner.ensure(steps.engine), None
+    try:
+        accuracy = runner.ensure(steps.accuracy).facts if check else _unjudged("the check was skipped")
+    except PlanforgeError as error:
+        accuracy, failure = _unjudged(str(error)), error
     record = record_of(planner, spec, engine, accuracy, output)
     store.objects.copy_out(engine.outputs["engine"], output)
     if "timing_cache" in engine.state:
         store.objects.copy_out(engine.state["timing_cache"], timing_cache)
     write_atomically(record_file, record.to_json())
+    if failure:
+        raise type(failure)(
+            f"{output} was built, but could not be checked: {failure}\nMend that, or pass --no-check."
+        )
     return record
+
+
+def _unjudged(why: str) -> Section:
+    return {
+        "verdict": None,
+        "basis": None,
+        "data": None,
+        "reference": None,
+        "failures": [f"not judged: {why}"],
+    }
 
 
 def companions(engine: Path) -> tuple[Path, Path]:
@@ -130,18 +177,26 @@ def _names(paths: list[Path]) -> dict[Path, str]:
 
 def _model(onnx: Path, signature: Signature, conversion: Conversion, watcher: Watcher) -> Section:
     reporter = watcher.reporter(onnx.name)
-    shapes, guessed = conversion.shapes.section(signature)
+    samples = conversion.samples
+    sizes = samples.assumed_sizes(signature, reporter, conversion.shapes.values) if samples.path else {}
+    shapes, guessed = conversion.shapes.section(signature, samples.inputs(signature) | sizes)
     if guessed:
-        flags = " ".join(f"--dim {each}" for each in guessed)
+        so_far = project_from({"models": {name_for(onnx): {"onnx": onnx, **shapes}}}, onnx).models[
+            name_for(onnx)
+        ]
+        extents = shapes["profiles"] = narrowed(onnx, signature, so_far, guessed)
+        flags = " ".join(f"--dim {shlex.quote(name)}={','.join(map(str, extents[name]))}" for name in guessed)
         reporter.log("warning", f"no range was given for a dynamic dimension, so this assumes {flags}")
     plugins = plugin_sections(signature, conversion.plugins, conversion.register)
     for plugin in plugins:
         reporter.log("info", f"using the plugin library {plugin['library']}")
     variant = {**(_FOR_TOKENS if takes_tokens(signature) else {}), **conversion.variant}
+    if not conversion.check and not samples.path:  # the search would judge on the same made-up inputs
+        variant["accuracy"] = {"fallback": "none"}
     return given(
         onnx=onnx,
         **shapes,
         plugins=plugins,
-        calibration=given(cache=conversion.calibration_cache, dataset=conversion.samples and "samples"),
+        calibration=given(cache=conversion.calibration_cache) | samples.calibration,
         variants={conversion.precision.lower(): {**variant, "precision": conversion.precision}},
     )

@@ -79,14 +79,15 @@ def _proofs(planner: Planner, device: Device, watcher: Watcher) -> Iterator[Proo
 def _prove(planner: Planner, runner: Runner, spec: EngineSpec) -> Proof:
     try:
         facts = runner.ensure(planner.engine(spec).accuracy).facts
+        timings = runner.ensure(planner.engine(spec).benchmark).facts["measurements"]
     except PlanforgeError as error:
         return Proof(spec.variant, False, str(error))
     if facts["verdict"] != "pass":
         return Proof(spec.variant, False, f"built, but wrong: {'; '.join(facts['failures'])}")
-    ran = facts["basis"] == "measured"
-    return Proof(
-        spec.variant, True, "built and run, with right results" if ran else "built; running it takes a GPU"
-    )
+    if not timings:
+        return Proof(spec.variant, True, "built; running it takes a GPU")
+    took = timings[0]["compute"]["p50"]
+    return Proof(spec.variant, True, f"built and run, with right results; a query takes {took:.3f} ms")
 
 
 def _model(folder: Path) -> Section:
@@ -94,6 +95,7 @@ def _model(folder: Path) -> Section:
         "onnx": folder / "tiny.onnx",
         "calibration": {"dataset": "samples", "method": "minmax", "device": "cpu"},
         "accuracy": {"fallback": "none", "min_top1_agreement": 0},
+        "benchmark": {"seconds": 0.05},
         "variants": list(_PROVED),
     }
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from planforge.oneshot.convert import Conversion, convert
+from planforge.oneshot.pictures import SampleFlags
 from planforge.oneshot.scratch import given
 from planforge.oneshot.shapes import ShapeFlags
 from planforge.pipeline.watcher import Watcher
@@ -29,6 +30,9 @@ def build_engine(
     shapes: Mapping[str, Sequence[int]] | None = None,
     plugins: Sequence[PathLike] | PathLike = (),
     target: Mapping[str, Any] | None = None,
+    image: Mapping[str, Any] | None = None,
+    values: Mapping[str, Any] | None = None,
+    check: bool = True,
     **settings: Any,
 ) -> Path:
     """Build an engine at `precision`, check its accuracy, and return its path.
@@ -37,7 +41,8 @@ def build_engine(
     `output` defaults to the model's path, ending in `.engine`. INT8 needs a `calibration_cache`, or a
     folder of `samples` to calibrate on. `dimensions` gives (min, opt, max) by name and `shapes` fixes
     whole inputs. `target` and `settings` take the keys of a target and a variant in a project file, such
-    as `workspace="2GiB"` or `timing_iterations=8`. Logs go to the logger `planforge`.
+    as `workspace="2GiB"` or `timing_iterations=8`. `image` is the pictures' preprocessing, and `values`
+    are those of other inputs, by name. `check=False` skips the check. Logs go to the logger `planforge`.
     """
     source = Path(onnx)
     engine = Path(output) if output else source.with_suffix(".engine")
@@ -49,12 +54,14 @@ def build_engine(
             max_batch=max_batch_size,
             dimensions=dict(dimensions or {}),
             shapes={name: tuple(shape) for name, shape in (shapes or {}).items()},
+            values=dict(values or {}),
         ),
         target=dict(target or {}),
         variant=given(**settings),
         plugins=tuple(os.fspath(library) for library in libraries),
         calibration_cache=Path(calibration_cache) if calibration_cache else None,
-        samples=Path(samples) if samples else None,
+        samples=SampleFlags(Path(samples) if samples else None, image=dict(image or {})),
+        check=check,
     )
     (record,) = convert({source: engine}, conversion, _Logging())
     if record.failed:

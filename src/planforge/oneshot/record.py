@@ -49,9 +49,9 @@ class Record:
 
 
 def record_of(
-    planner: Planner, spec: EngineSpec, engine: Manifest, accuracy: Manifest, output: Path
+    planner: Planner, spec: EngineSpec, engine: Manifest, accuracy: dict[str, Any], output: Path
 ) -> Record:
-    graph = planner.store.manifest(engine.parents["graph"])
+    graph = planner.store.manifest(engine.graph_id)
     prepared = planner.store.manifest(graph.parents["prepared"])
     options, device = engine.settings["options"], engine.settings["device"]
     return Record(
@@ -73,6 +73,6 @@ def record_of(
         **{name: device[name] for name in ("runtime", "tensorrt", "cuda", "gpu", "compute_capability")},
         build_seconds=engine.facts["build_seconds"],
         warm=engine.facts["warm"],
-        accuracy=accuracy.facts,
+        accuracy=accuracy,
         warnings=[*graph.facts["warnings"], *engine.facts["warnings"]],
     )

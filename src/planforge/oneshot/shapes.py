@@ -18,6 +18,8 @@ class ShapeFlags:
     """By dimension name."""
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """By input name."""
+    values: Section = field(default_factory=dict)
+    """By input name, as a project file has them."""
 
     def require_used(self, signatures: list[Signature]) -> None:
         """Several models share the flags, so each need apply to only one of them."""
@@ -26,7 +28,7 @@ class ShapeFlags:
         for name in self.dimensions.keys() - dict(axes).keys():
             found = ", ".join(dict(axes)) or "none"
             raise InputError(f"There is no dynamic dimension {name!r}. The dynamic ones are: {found}.")
-        for name in self.shapes.keys() - inputs:
+        for name in {*self.shapes, *self.values} - inputs:
             raise InputError(f"There is no input {name!r}. The inputs are: {', '.join(sorted(inputs))}.")
         batch = self.max_batch or self.opt_batch
         batches = [(name, spec) for name, (spec, axis) in axes if is_batch(spec, axis)]
@@ -50,8 +52,13 @@ class ShapeFlags:
                 "Export it with a dynamic sequence dimension, or leave the length out."
             )
 
-    def section(self, signature: Signature) -> tuple[Section, list[str]]:
-        """The model's `profiles` and `inputs`, and the ranges in them that are only guesses."""
+    def section(self, signature: Signature, pictures: dict[str, Section]) -> tuple[Section, list[str]]:
+        """The model's `profiles` and `inputs`, and the dimensions whose ranges are only guesses."""
+        inputs = {
+            spec.name: pictures.get(spec.name, {})
+            | given(shape=self.shapes.get(spec.name), value=self.values.get(spec.name))
+            for spec in signature.inputs
+        }
         extents, guessed = {}, []
         guesses = guess_extents(signature)
         for name, (spec, axis) in dynamic_axes(signature).items():
@@ -63,15 +70,10 @@ class ShapeFlags:
                 or most
                 or takes_tokens(signature)
                 or name in self.dimensions
-                or spec.name in self.shapes
+                or "shape" in inputs[spec.name]
             ):
-                guessed.append(f"{name}={','.join(map(str, extents[name]))}")
-        inputs = {
-            spec.name: {"shape": self.shapes[spec.name]}
-            for spec in signature.inputs
-            if spec.name in self.shapes
-        }
-        return given(profiles=extents, inputs=inputs), guessed
+                guessed.append(name)
+        return given(profiles=extents, inputs=given(**inputs)), guessed
 
 
 def _adjusted(guess: Extent, best: int | None, most: int | None) -> Extent:

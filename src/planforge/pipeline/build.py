@@ -41,6 +41,7 @@ class Build(Watcher):
         self._terminal = terminal
         self._made: set[str] = set()
         self._failures: dict[Slot, Failure] = {}
+        self._lost: dict[str, Failure] = {}
         specs = engine_specs(project, scope)
         require_within_reach(project, (spec.target for spec in specs))
         self.planner.check_sources(specs)
@@ -85,12 +86,20 @@ class Build(Watcher):
         self._failures[slot] = failure
         self._terminal.failed(slot, failure)
 
+    def lost(self, target: str, message: str) -> None:
+        """The process that built a target's engines is gone, and told of no failure."""
+        self._lost[target] = Failure(message, passing=True)
+
     def _result(self, status: EngineStatus) -> BuildResult:
         # Not all failures are on record: a forced step's old result stands, and a full disk takes no notes.
         seen = (self._failures.get(step.slot) for step in with_ancestors(*status.steps))
         failure = Failure(status.outage) if status.outage else next(filter(None, seen), status.failure)
         if failure:
             return BuildResult(status, "failed", failure)
-        if len(status.current) < len(status.steps) or not status.engine:
+        lost = self._lost.get(status.spec.target)
+        is_unfinished = len(status.current) < len(status.steps)
+        if lost and (is_unfinished or self.force):
+            return BuildResult(status, "failed", lost)
+        if is_unfinished or not status.engine:
             return BuildResult(status, "skipped", None)
         return BuildResult(status, "built" if status.engine.id in self._made else "reused", None)

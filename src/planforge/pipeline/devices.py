@@ -45,8 +45,7 @@ class Devices:
 
     def outage(self, target: str) -> str | None:
         """Why the last try to reach a target failed, if it did."""
-        reason: str | None = self._outages.get(target)
-        return reason
+        return self._outages.read(target, str)
 
     def refresh(
         self, target: str, reporter: Reporter = SILENT, *, afresh: bool = False, accept_loss: bool = False

@@ -26,17 +26,23 @@ class Failure:
         return cls(f"planforge itself failed with {error!r}; the run in `planforge ui` has the traceback")
 
 
+@dataclass(frozen=True)
+class _Note:
+    key: str
+    failure: Failure
+
+
 class Failures:
     def __init__(self, store: Store) -> None:
         self._notes = store.notes("failures")
 
     def get(self, slot: Slot, key: str) -> Failure | None:
-        note = self._notes.get(slot.note_name)
-        return Failure(**note["failure"]) if note and note["key"] == key else None
+        note = self._notes.read(slot.note_name, _Note)
+        return note.failure if note and note.key == key else None
 
     def put(self, slot: Slot, key: str, failure: Failure) -> None:
         with suppress(OSError):  # the failure may be that the disk is full
-            self._notes.put(slot.note_name, {"key": key, "failure": failure})
+            self._notes.put(slot.note_name, _Note(key, failure))
 
     def clear(self, slot: Slot) -> None:
         self._notes.drop(slot.note_name)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from planforge.accuracy.judge import Judge
+from planforge.accuracy.review import require_checked
 from planforge.accuracy.verdict import Verdict
 from planforge.calibration.cache import CalibrationCache
 from planforge.datasets.archives import read_arrays
@@ -36,14 +37,15 @@ def accuracy(work: Work, order: orders.CheckAccuracy) -> Outcome:
     judge = Judge(order.budget.accuracy, unordered=reorderable_outputs(prepared_model(work)))
     references, candidates = _references(work, order, samples, loader), _candidates(work, order, samples)
     for done, (reference, candidate, label) in enumerate(zip(references, candidates, labels, strict=True), 1):
-        judge.add(reference, candidate, label)
+        judge.add(reference, candidate, None if order.label_problem else label)
         work.reporter.progress("comparing outputs", done, len(labels))
-    verdict = judge.verdict()
+    precision = work.parents["graph"].settings["precision"]
+    verdict = require_checked(judge.verdict(), order.budget.accuracy, precision, order.label_problem)
     facts = {
         **about,
         "verdict": "pass" if verdict.passed else "fail",
         "basis": "measured" if order.device.gpu else "simulated",
-        "samples": len(labels),
+        "samples": loader.rows if loader else len(labels),
         "failures": verdict.failures,
         **verdict.headline(),
         "notes": verdict.notes,
@@ -54,6 +56,12 @@ def accuracy(work: Work, order: orders.CheckAccuracy) -> Outcome:
 
 def _remarks(work: Work, order: orders.CheckAccuracy, verdict: Verdict) -> Iterator[str]:
     yield from verdict.notes
+    if order.data == "generated" and (guessed := [each for each in order.budget.inputs if each.is_guessed]):
+        yield (
+            f"The values of {', '.join(repr(each.name) for each in guessed)} were guessed, so the verdict "
+            f"may mean little. Give real samples, or set `inputs.{guessed[0].name}.value`."
+        )
+        return
     outputs = [output["name"] for output in work.parents["engine"].facts["outputs"]]
     if order.reference == "supplied" and (
         unjudged := [name for name in outputs if name not in verdict.outputs]
@@ -61,7 +69,7 @@ def _remarks(work: Work, order: orders.CheckAccuracy, verdict: Verdict) -> Itera
         yield f"{', '.join(unjudged)}: not judged, since the expected outputs have no array of that name"
     graph = work.parents["graph"].settings
     could_lift = graph["precision"] != "fp32" and order.budget.accuracy.fallback == "auto"
-    if not could_lift or verdict.passed:
+    if not could_lift or verdict.margin >= 0:
         return
     if graph["search"] is None:
         yield "No layers were searched for to lift: " + (
@@ -118,5 +126,5 @@ def _supplied(work: Work, loader: Loader) -> Iterator[Feed]:
         )
     outputs = work.parents["engine"].facts["outputs"]
     ranks = {output["name"]: len(output["shape"]) for output in outputs}
-    ranks = {name: ranks[name] for name in read_arrays(expected[0].files[ONLY_FILE], ranks, required=1)}
-    return (read_arrays(each.files[ONLY_FILE], ranks, required=len(ranks)) for each in expected)
+    ranks = {name: ranks[name] for name in read_arrays(expected[0].files[ONLY_FILE], ranks)}
+    return (read_arrays(each.files[ONLY_FILE], ranks, list(ranks), each.row) for each in expected)

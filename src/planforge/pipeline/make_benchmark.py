@@ -1,7 +1,9 @@
 """Timing an engine on its target, and the FP32 model on this machine's CPU to compare with."""
 
 import time
+from dataclasses import replace
 
+from planforge.datasets.generated import generate
 from planforge.datasets.loader import Loader
 from planforge.datasets.parallel import usable_cores
 from planforge.graph.session import Session
@@ -11,6 +13,7 @@ from planforge.pipeline.make_engine import plan_of
 from planforge.pipeline.work import Outcome, Work
 from planforge.runtime.benchmark import summarise
 from planforge.runtime.messages import Benchmark
+from planforge.runtime.samples import write_samples
 
 _LEAST_ITERATIONS = 3
 
@@ -22,7 +25,11 @@ def benchmark(work: Work, order: orders.Time) -> Outcome:
     if "samples" in work.step.datasets:
         samples = work.scratch / "samples"
         Loader(work.step.datasets["samples"].samples, order.inputs).pack(samples)
+    elif any(each.value is not None for each in order.inputs):
+        write_samples(samples := work.scratch / "samples", generate(order.inputs, 1))
     measurements = work.call(Benchmark(plan_of(work, order), order.shapes, samples, seconds=order.seconds))
+    if "samples" not in work.step.datasets:
+        measurements = tuple(replace(each, data="generated") for each in measurements)
     return Outcome(facts={"measurements": measurements, "reason": None})
 
 

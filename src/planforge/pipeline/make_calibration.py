@@ -40,7 +40,9 @@ def chosen(work: Work, order: orders.ChooseRanges) -> Outcome:
     ranges = choose_ranges(gathered, order.method, order.percentile or 100)
     # The stored cache serves every target, each of which gets a copy under its own header.
     cache = CalibrationCache(version_number(DEFAULT_TENSORRT), algorithm_for(order.method), ranges)
-    return _cached(work, cache, {"method": order.method, "samples": gathered.samples})
+    return _cached(
+        work, cache, {"method": order.method, "samples": work.parents["statistics"].facts["samples"]}
+    )
 
 
 def imported(work: Work, order: orders.ImportCache) -> Outcome:
@@ -58,12 +60,12 @@ def imported(work: Work, order: orders.ImportCache) -> Outcome:
 
 def native(work: Work, order: orders.CalibrateNatively) -> Outcome:
     loader = Loader(work.step.datasets["calibration"].samples, order.inputs)
-    count = loader.pack(work.scratch / "samples")
+    loader.pack(work.scratch / "samples")
     warnings = work.warn(loader.warnings)
     graph = save(for_target(work, prepared_model(work), order.profiles), work.folder("graph"))
     network = Network(graph, order.profiles, order.plugins, order.custom_ops)
     cache = CalibrationCache.read(work.call(Calibrate(network, work.scratch / "samples", order.options)))
-    facts = {"method": "tensorrt", "samples": count, "skipped": loader.skipped, "warnings": warnings}
+    facts = {"method": "tensorrt", "samples": loader.rows, "skipped": loader.skipped, "warnings": warnings}
     return _cached(work, cache, facts)
 
 
@@ -89,7 +91,7 @@ def _gather(work: Work, order: orders.Gather | orders.GatherOnDevice, gpu: GpuAc
     gathered = collect(sized_model(work, order.profiles), loader, work.reporter, gpu)
     gathered.save(work.scratch / "statistics")
     facts = {
-        "samples": gathered.samples,
+        "samples": loader.rows,
         "ran_on": gathered.ran_on,
         "skipped": loader.skipped,
         "warnings": work.warn(loader.warnings),

@@ -2,33 +2,54 @@
 
 import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from planforge.lineage.revocations import Revocations
 from planforge.pipeline import orders
 from planforge.pipeline.work import Outcome, Work
 from planforge.precision.summary import Summary, engine_shares
+from planforge.runtime.errors import BuildError, CrashError, ParseError
 from planforge.runtime.messages import Build, Network, Plan, Typing
 from planforge.store.documents import typed
-from planforge.store.manifest import Slot
+from planforge.store.manifest import CANDIDATE, Slot
 from planforge.store.store import Store
+
+_ROUTE_FAILURES = (BuildError, ParseError, CrashError)
 
 
 def engine(work: Work, order: orders.BuildEngine) -> Outcome:
-    graph, earlier = work.parents["graph"], _earlier_timing_cache(work)
+    """Under `typing: auto`, a graph that does not build is converted for the other typing and tried again."""
+    try:
+        return _build(work, order, "graph")
+    except _ROUTE_FAILURES as error:
+        first, other = ("strong", "weak") if typing_of(work).strong else ("weak", "strong")
+        if other not in work.step.candidates:
+            raise
+        failure = f"With {first} typing: {error}"
+    warnings = work.warn([f"{failure}\nSo {other} typing is used instead."])
+    try:
+        work.turn_to(other)
+        return _build(work, order, CANDIDATE + other, warnings)
+    except _ROUTE_FAILURES as error:
+        raise type(error)(f"{failure}\nWith {other} typing: {error}") from None
+
+
+def _build(work: Work, order: orders.BuildEngine, role: str, warnings: Sequence[str] = ()) -> Outcome:
+    graph, typing, earlier = work.parents[role], typing_of(work, role), _earlier_timing_cache(work)
     built = work.call(
         Build(
-            Network(work.graph_of("graph"), order.profiles, order.plugins, order.custom_ops),
-            typing_of(work),
+            Network(work.graph_of(role), order.profiles, order.plugins, order.custom_ops),
+            typing,
             order.options,
-            calibration_cache=work.made("graph", "calibration_cache") if graph.facts["reads_cache"] else None,
+            calibration_cache=work.made(role, "calibration_cache") if graph.facts["reads_cache"] else None,
             timing_cache=earlier,
         )
     )
     summary = typed(Summary, work.store.records.get(graph.details["summary"]))
     # A release must hold the very libraries that the engine was built with.
     plugins = {
-        role: Path(shutil.copyfile(file.path, work.scratch / role)) for role, file in work.step.files.items()
+        name: Path(shutil.copyfile(file.path, work.scratch / name)) for name, file in work.step.files.items()
     }
     facts = {
         "precision": graph.facts["precision"],
@@ -38,7 +59,8 @@ def engine(work: Work, order: orders.BuildEngine) -> Outcome:
         "warm": built.warm,
         "inputs": built.inputs,
         "outputs": built.outputs,
-        "warnings": built.warnings,
+        "typing": "strong" if typing.strong else "weak",
+        "warnings": [*warnings, *built.warnings],
     }
     return Outcome(
         outputs={"engine": built.engine, **plugins},
@@ -48,8 +70,8 @@ def engine(work: Work, order: orders.BuildEngine) -> Outcome:
     )
 
 
-def typing_of(work: Work) -> Typing:
-    return typed(Typing, json.loads(work.made("graph", "typing").read_bytes()))
+def typing_of(work: Work, role: str = "graph") -> Typing:
+    return typed(Typing, json.loads(work.made(role, "typing").read_bytes()))
 
 
 def plan_of(work: Work, order: orders.Running, role: str = "engine") -> Plan:
@@ -76,7 +98,7 @@ def _earlier_timing_cache(work: Work) -> Path | None:
         same_device = last.settings["device"] == work.step.settings["device"]
         digest = last.state.get("timing_cache") if same_device else None
     else:
-        digest = store.notes("offered").get(slot.note_name)
+        digest = store.notes("offered").read(slot.note_name, str)
     if digest and not store.holds(digest):
         work.warn(["the last timing cache is missing or damaged, so this build starts cold"])
         return None

@@ -12,12 +12,14 @@ from planforge.graph.confirm import confirm_unchanged
 from planforge.graph.files import load, save, signature_of
 from planforge.graph.normalisations import count_normalisations
 from planforge.graph.prepare import prepare
+from planforge.graph.quirks import require_unrolled
 from planforge.pipeline import orders
 from planforge.pipeline.graphs import for_target, generated, generated_for, prepared_model
 from planforge.pipeline.work import Outcome, Work
 from planforge.precision.convert import Converted, convert
 from planforge.precision.recipe import Recipe
 from planforge.precision.search import fit
+from planforge.precision.settings import first_typing
 from planforge.project.guesses import guess_extents
 from planforge.project.model import Shapes
 from planforge.project.profiles import resolve_profiles
@@ -46,6 +48,8 @@ def converted(work: Work, order: orders.Convert) -> Outcome:
     before = prepared_model(work)
     model = for_target(work, before, order.profiles)
     confirmed = confirm_unchanged(before, model, generated_for(model, order.profiles, 2))
+    del before
+    require_unrolled(model)
     cache = (
         CalibrationCache.read(work.made("ranges", "calibration_cache")) if "ranges" in work.parents else None
     )
@@ -85,6 +89,7 @@ def _recipe(work: Work, order: orders.Convert, cache: CalibrationCache | None) -
         ranges=cache.usable_ranges() if cache else None,
         observed=statistics.amax if statistics else None,
         shapes={name: each.opt for name, each in order.profiles[0].items()},
+        typing=first_typing(work.device) if order.typing == "auto" else order.typing,
     )
 
 
@@ -92,6 +97,11 @@ def _in_precision(work: Work, order: orders.Convert, model: ir.Model, recipe: Re
     if order.search is None:
         return convert(model, recipe)
     data, inputs = work.step.datasets.get("calibration"), order.search.inputs
+    if not data and (guessed := [each.name for each in inputs if each.is_guessed]):
+        work.reporter.log(
+            "info", f"No layers are searched for, since the values of {guessed[0]!r} are a guess."
+        )
+        return convert(model, recipe)
     feeds = (
         Loader(data.samples, inputs)
         if data

@@ -9,8 +9,10 @@ from planforge.graph.signature import Signature
 from planforge.pipeline import orders
 from planforge.pipeline.devices import Devices
 from planforge.pipeline.plugins import find_library, library_of
-from planforge.pipeline.sources import Selection, Sources
+from planforge.pipeline.revisions import of_samples
+from planforge.pipeline.sources import Part, Selection, Sources
 from planforge.pipeline.step import Step
+from planforge.project.guesses import is_batch
 from planforge.project.model import CalibrationSettings, RangeSettings, Shapes
 from planforge.project.profiles import model_inputs, resolve_profiles
 from planforge.project.schema import Project
@@ -74,13 +76,13 @@ class ModelSteps:
         settings = self.section.calibration
         if not (settings and settings.dataset):
             return None
-        return self.sources.dataset(settings.dataset, "all" if self.section.validation else "kept")
+        return self._dataset(settings.dataset, "all" if self.section.validation else "kept")
 
     def validation_data(self) -> tuple[orders.Data, Selection | None]:
         if self.section.validation:
-            return "validation", self.sources.dataset(self.section.validation.dataset, labelled=True)
+            return "validation", self._dataset(self.section.validation.dataset, "all", labelled=True)
         if self.section.calibration and self.section.calibration.dataset:
-            held_out = self.sources.dataset(self.section.calibration.dataset, "held_out", labelled=True)
+            held_out = self._dataset(self.section.calibration.dataset, "held_out", labelled=True)
             if held_out.samples:
                 return "held_out", held_out
         return "generated", None
@@ -94,7 +96,12 @@ class ModelSteps:
             profiles, inputs = self._own_layout
             if target in self.section.overrides:
                 self._require_same_values(inputs, target)
-            order = orders.Gather(profiles=profiles, inputs=inputs, where=settings.device)
+            order = orders.Gather(
+                revisions=tuple(of_samples(data, inputs)),
+                profiles=profiles,
+                inputs=inputs,
+                where=settings.device,
+            )
             slot = Slot("statistics", self.name)
             return self._once(Step(slot, order, {"prepared": self.prepared}, datasets={"calibration": data}))
         if target and self.devices.require(target).device.fingerprint.gpu:
@@ -147,6 +154,10 @@ class ModelSteps:
             first = targets_of(self.project, self.name)[:1] or list(self.project.targets)
             return self.layout(shapes_on(self.project, self.name, first[0]))
 
+    def _dataset(self, name: str, part: Part, labelled: bool = False) -> Selection:
+        batched = all(is_batch(spec, 0) for spec in self.signature.inputs if spec.shape)
+        return self.sources.dataset(name, part, labelled, self._own_layout[1], batched)
+
     def _chosen(
         self, settings: CalibrationSettings | RangeSettings, target: str | None, variant: str | None
     ) -> Step:
@@ -168,6 +179,7 @@ class ModelSteps:
         tuning = tuning_on(self.project, self.name, target)
         order = kind(
             **self.on_device(target),
+            revisions=tuple(of_samples(data, inputs)),
             profiles=profiles,
             inputs=inputs,
             custom_ops=self.signature.custom_ops,

@@ -1,31 +1,25 @@
 """The settings of each kind of step. A step is told nothing else, so its key covers all that it was told.
 
-Raise an order's `recipe` when the same order starts to give a different result.
+Raise an order's `recipe` when every such order starts to give a different result. Where only some do, add to
+`revisions`. A new field needs a default.
 """
 
-from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, field_serializer
+from pydantic import BaseModel, ConfigDict, Field
 
 from planforge.accuracy.settings import AccuracySettings
 from planforge.calibration.settings import Method
 from planforge.datasets.inputs import Input
-from planforge.datasets.settings import ImageSettings
-from planforge.precision.settings import KeepFp32, Precision, Quantization
+from planforge.precision.settings import KeepFp32, Precision, Quantization, TypingMode
 from planforge.runtime.messages import BuilderOptions, CustomOp, Fingerprint, Plugin, Profile, Shape
-from planforge.store.documents import plain
 from planforge.store.manifest import Kind
 
 Data = Literal["validation", "held_out", "generated"]
 Reference = Literal["onnx", "fp32_engine", "supplied"]
 
 
-def _with_defaults(inputs: tuple[Input, ...]) -> Any:
-    return plain([replace(each, image=each.image or ImageSettings()) for each in inputs])
-
-
-Inputs = Annotated[tuple[Input, ...], PlainSerializer(_with_defaults)]
+Inputs = tuple[Input, ...]
 
 
 class Part(BaseModel):
@@ -35,6 +29,8 @@ class Part(BaseModel):
 class Order(Part):
     kind: ClassVar[Kind]
     recipe: ClassVar[int] = 1
+
+    revisions: tuple[str, ...] = ()
 
 
 class Library(Part):
@@ -62,10 +58,6 @@ class Budget(Part):
 
     accuracy: AccuracySettings
     inputs: Inputs
-
-    @field_serializer("accuracy")
-    def _without_paths(self, accuracy: AccuracySettings) -> dict[str, Any]:
-        return accuracy.without_paths()
 
 
 class Prepare(Order):
@@ -116,6 +108,7 @@ class Convert(Order):
     dla: bool
     keep_fp32: KeepFp32
     search: Budget | None
+    typing: TypingMode = "auto"
 
 
 class BuildEngine(OnDevice):
@@ -138,6 +131,7 @@ class CheckAccuracy(Running):
     data: Data
     reference: Reference
     runs_on_cpu: bool
+    label_problem: str | None = Field(default=None, exclude=True)
 
 
 class Time(Running):

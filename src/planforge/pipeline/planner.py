@@ -75,15 +75,17 @@ class Planner:
         result = self.standing(step).result
         return result is None or self.store.heads.get(step.slot.note_name) != result.id
 
-    def stored(self, key: str) -> Manifest | None:
-        """The result that stands for a key, if all of its files are whole."""
+    def _stored(self, step: Step, key: str, parents: Mapping[str, Manifest]) -> Manifest | None:
+        """The result that stands for a step, if all of its files are whole."""
         result = self.store.result(key)
+        if result is None and (last := self.store.head(step.slot)) and step.asks_for(last, parents):
+            result = last
         return result if result and all(map(self.store.holds, result.outputs.values())) else None
 
     def reusable(self, step: Step, parents: Mapping[str, Manifest]) -> Manifest | None:
         """The stored result of a step, unless it was revoked. A step that reads a revoked file is refused."""
         self._require_unrevoked(step)
-        return self._unrevoked(self.stored(step.key(parents)), parents)
+        return self._unrevoked(self._stored(step, step.key(parents), parents), parents)
 
     def reassess(self) -> None:
         """Take in results that were stored since."""
@@ -100,7 +102,7 @@ class Planner:
             self._require_unrevoked(step)
         except InputError as error:
             return Standing(key, None, Failure.of(error))
-        result = self._unrevoked(self.stored(key), parents)
+        result = self._unrevoked(self._stored(step, key, parents), parents)
         return Standing(key, result, None if result else self.failures.get(step.slot, key))
 
     def _unrevoked(self, result: Manifest | None, parents: Mapping[str, Manifest]) -> Manifest | None:

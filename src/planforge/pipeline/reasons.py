@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from planforge.lineage.ancestry import title_of
+from planforge import __version__
+from planforge.lineage.ancestry import sample_title, title_of
+from planforge.pipeline.keys import canonical
 from planforge.pipeline.planner import Planner
+from planforge.pipeline.revisions import REVISIONS
 from planforge.pipeline.sources import Listing, Selection, contents_digest
 from planforge.pipeline.step import Step
 from planforge.store.blobs import DamagedRecordError
@@ -27,7 +30,10 @@ def reasons_for(planner: Planner, step: Step) -> list[str]:
 def differences(planner: Planner, step: Step, old: Manifest) -> Iterator[str]:
     kind = step.slot.kind.replace("_", " ")
     if old.recipe != step.order.recipe:
-        yield f"this version of planforge makes the {kind} differently"
+        yield f"an upgrade of planforge changed how the {kind} is made"
+    revised = [name for name in step.order.revisions if name not in old.settings.get("revisions", ())]
+    if old.libraries.get("planforge") != __version__:  # or else the user's own change brought them in
+        yield from (f"an upgrade of planforge changed the {kind}: {REVISIONS[name]}" for name in revised)
     yield from _changed_files(old.files, step.digests)
     yield from _changed_settings(old.settings, step.settings)
     with suppress(DamagedRecordError):
@@ -40,7 +46,7 @@ def differences(planner: Planner, step: Step, old: Manifest) -> Iterator[str]:
                 planner, need, planner.store.manifest(old.parents[role]) if role in old.parents else None
             )
     yield from (f"no longer reads {role} data" for role in old.datasets.keys() - step.datasets.keys())
-    yield from (f"no longer reads {role}" for role in old.parents.keys() - step.needs.keys())
+    yield from (f"no longer reads {role}" for role in old.needed - step.needs.keys())
     standing = planner.standing(step)
     if standing.key == old.key and not all(map(planner.store.holds, old.outputs.values())):
         yield f"the stored {kind} is missing or damaged"
@@ -73,7 +79,7 @@ def _changed_samples(old: Listing | None, selection: Selection) -> Iterator[str]
         yield f"now reads dataset {selection.dataset}"
     elif contents_digest(old) != selection.digest:
         before, after = (
-            {sample["name"]: sample for sample in each["samples"]} for each in (old, selection.listing)
+            {sample_title(sample): sample for sample in each["samples"]} for each in (old, selection.listing)
         )
         counts = Counter(
             "added" if name not in before else "changed" if name in after else "removed"
@@ -85,7 +91,8 @@ def _changed_samples(old: Listing | None, selection: Selection) -> Iterator[str]
 
 
 def _changed_settings(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
-    changes = list(_changes(old, new, ()))
+    before, after = (canonical(each) | {"revisions": None} for each in (old, new))
+    changes = list(_changes(before, after, ()))
     yield from changes[:_MOST_SETTINGS]
     if len(changes) > _MOST_SETTINGS:
         yield "other settings changed too"

@@ -20,8 +20,11 @@ Task = Callable[[Watcher], None]
 
 
 @contextmanager
-def beside(task: Task, watcher: Watcher) -> Iterator[None]:
-    """Run `task` while the block does, and wait for it. If the block is interrupted, so is the task."""
+def beside(task: Task, watcher: Watcher, died: Callable[[int], None]) -> Iterator[None]:
+    """Run `task` while the block does, and wait for it. If the block is interrupted, so is the task.
+
+    `died` gets its exit status if that is not 0. A signal's is negative.
+    """
     context = multiprocessing.get_context("spawn")
     receiving, sending = context.Pipe(duplex=False)
     process = context.Process(target=_run, args=(task, sending))
@@ -37,6 +40,8 @@ def beside(task: Task, watcher: Watcher) -> Iterator[None]:
         raise
     finally:
         process.join()
+    if process.exitcode:
+        died(process.exitcode)
 
 
 def _run(task: Task, sending: Connection) -> None:

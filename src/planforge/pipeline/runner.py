@@ -16,9 +16,10 @@ from planforge.pipeline.planner import Planner
 from planforge.pipeline.step import Step
 from planforge.pipeline.watcher import NOBODY, Watcher
 from planforge.pipeline.work import Outcome, Work
+from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.progress import Reporter
 from planforge.store.documents import plain
-from planforge.store.manifest import Manifest, Slot, timestamp
+from planforge.store.manifest import CANDIDATE, Manifest, Slot, timestamp
 
 _LIBRARIES = ("numpy", "onnx", "onnx-ir", "onnxruntime", "opencv-python-headless")
 
@@ -46,7 +47,7 @@ class Runner:
             parents = {role: self.ensure(need) for role, need in step.needs.items()}
             key = step.key(parents)
             try:
-                with _explaining_disk_errors(self._store.root):
+                with _explaining_shortages(self._store.root):
                     self._results[step.slot] = self._settle(step, key, parents, newer_than)
             except Exception as error:
                 self._errors[step.slot] = error
@@ -55,19 +56,36 @@ class Runner:
                 raise
         return self._results[step.slot]
 
-    def _settle(self, step: Step, key: str, parents: Mapping[str, Manifest], newer_than: str) -> Manifest:
+    def _settle(
+        self,
+        step: Step,
+        key: str,
+        parents: Mapping[str, Manifest],
+        newer_than: str = "",
+        is_head: bool = True,
+    ) -> Manifest:
         self._store.create()
         reporter = self._watcher.reporter(str(step.slot))
         with self._sole_maker(key, reporter), self._store.scratch() as scratch:
             result = self._planner.reusable(step, parents)
-            if result is None or result.created < newer_than:
-                planner = self._planner
-                work = Work(step, parents, planner.project, self._store, planner.devices, scratch, reporter)
-                result = self._make(work, key)
+            # A date in the future comes from a wrong clock, and says nothing of when it was made.
+            if result is None or (newer_than and not newer_than <= result.created <= timestamp()):
+                result = self._make(self._work(step, dict(parents), scratch, reporter), key)
                 self._watcher.made(step.slot, result)
-            self._store.set_head(step.slot, result)
-        self._planner.failures.clear(step.slot)
+            if is_head:
+                self._store.set_head(step.slot, result)
+                self._planner.failures.clear(step.slot)
         return result
+
+    def _work(self, step: Step, parents: dict[str, Manifest], scratch: Path, reporter: Reporter) -> Work:
+        def turn_to(name: str) -> Manifest:
+            candidate = step.candidates[name]
+            own = {role: self.ensure(need) for role, need in candidate.needs.items()}
+            parents[CANDIDATE + name] = self._settle(candidate, candidate.key(own), own, is_head=False)
+            return parents[CANDIDATE + name]
+
+        planner = self._planner
+        return Work(step, parents, planner.project, self._store, planner.devices, scratch, reporter, turn_to)
 
     def _make(self, work: Work, key: str) -> Manifest:
         started = time.monotonic()
@@ -139,9 +157,13 @@ def _require_unchanged(step: Step) -> None:
 
 
 @contextmanager
-def _explaining_disk_errors(root: Path) -> Iterator[None]:
+def _explaining_shortages(root: Path) -> Iterator[None]:
     try:
         yield
+    except MemoryError as error:
+        raise PlanforgeError(
+            f"This machine ran out of memory ({error}). Give the model's inputs smaller shapes."
+        ) from None
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         remedy = "Free some space (`planforge gc` may help)" if full else f"Check the store {root}"

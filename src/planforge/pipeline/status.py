@@ -34,6 +34,8 @@ class EngineStatus:
     due: list[Step] = field(default_factory=list)
     """What `build` would visit, in order."""
     failure: Failure | None = None
+    notes: tuple[str, ...] = ()
+    """What was assumed, or weakens its verdict."""
 
     @property
     def verdict(self) -> str | None:
@@ -61,6 +63,8 @@ def engine_status(planner: Planner, spec: EngineSpec) -> EngineStatus:
         )
     current = {step.slot.kind: result for step in own if (result := planner.standing(step).result)}
     engine = current.get("engine") or planner.store.head(slot)
+    if "engine" in current and engine and engine.needed != engine.parents.keys():
+        current["graph"] = planner.store.readable(engine.graph_id) or current["graph"]
     due = [step for step in with_ancestors(*own) if planner.is_due(step)]
     failure = next(filter(None, (planner.standing(step).failure for step in due)), None)
     state: State
@@ -72,7 +76,9 @@ def engine_status(planner: Planner, spec: EngineSpec) -> EngineStatus:
     else:
         state, reasons = "stale" if engine else "missing", reasons_for(planner, steps.engine)
     outage = [known[2]] if known[2] and known[2] not in reasons else []
-    return EngineStatus(*known, state, reasons + outage, engine, own, current, due, failure)
+    return EngineStatus(
+        *known, state, reasons + outage, engine, own, current, due, failure, tuple(steps.notes())
+    )
 
 
 def _pending(planner: Planner, step: Step) -> str:

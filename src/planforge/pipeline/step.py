@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from planforge.pipeline.keys import canonical, keyed
 from planforge.pipeline.orders import Order
 from planforge.pipeline.sources import Selection
 from planforge.store.documents import digest_of
@@ -21,10 +22,13 @@ class Step:
     needs: Mapping[str, "Step"] = field(default_factory=dict)
     files: Mapping[str, HashedFile] = field(default_factory=dict)
     datasets: Mapping[str, Selection] = field(default_factory=dict)
+    candidates: Mapping[str, "Step"] = field(default_factory=dict)
+    """Steps that it may turn to as it runs. Those that it does are in its lineage, and none in its key."""
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        return self.order.model_dump(mode="json")
+        settings: dict[str, Any] = keyed(self.order)
+        return settings
 
     @property
     def digests(self) -> dict[str, str]:
@@ -32,14 +36,22 @@ class Step:
 
     def key(self, parents: Mapping[str, Manifest]) -> str:
         """Earlier steps count by what they made: one made again with the same result stales nothing."""
+        return self._key(parents, self.settings)
+
+    def asks_for(self, result: Manifest, parents: Mapping[str, Manifest]) -> bool:
+        """Whether a result has this step's key, or would with its settings spelled another way."""
+        same = canonical(result.settings) == canonical(self.settings)
+        return same and self._key(parents, result.settings) == result.key
+
+    def _key(self, parents: Mapping[str, Manifest], settings: dict[str, Any]) -> str:
         return digest_of(
             {
                 "kind": self.slot.kind,
                 "recipe": self.order.recipe,
-                "settings": self.settings,
+                "settings": settings,
                 "files": self.digests,
                 "datasets": {role: selection.digest for role, selection in self.datasets.items()},
-                "parents": {role: manifest.outputs for role, manifest in parents.items()},
+                "parents": {role: parents[role].outputs for role in self.needs},
             }
         )
 

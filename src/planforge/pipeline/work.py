@@ -1,6 +1,6 @@
 """What a step is handed when it runs, and what it hands back."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +25,8 @@ class Work:
     devices: Devices
     scratch: Path
     reporter: Reporter
+    turn_to: Callable[[str], Manifest]
+    """Make one of the step's candidates, which then is among `parents`."""
 
     @property
     def target(self) -> str:

@@ -53,11 +53,13 @@ class Source:
     @classmethod
     def of(cls, model: ir.Model, recipe: Recipe) -> "Source":
         prequantized = is_prequantized(model)
-        if prequantized and not recipe.dla:
+        if prequantized:
             recipe = replace(recipe, quantization="qdq")
         recipe.require_supported()
         opset = _least_opset(recipe, prequantized)
         model = to_opset(model, opset) if opset_of(model) < opset else model.clone()
+        if prequantized and not recipe.abilities.strong_typing:
+            qdq.store_weights_as_floats(model)
         narrow = casts.widen(model)
         casts.drop_idle_casts(model)
         recipe = replace(

@@ -23,6 +23,7 @@ class Costs:
     activations: int
     """Elements that all nodes together write for one sample."""
     weights: int
+    nodes: int
 
 
 def count_costs(model: ir.Model, shapes: Mapping[str, Shape] | None) -> Costs:
@@ -37,6 +38,7 @@ def count_costs(model: ir.Model, shapes: Mapping[str, Shape] | None) -> Costs:
         multiply_adds=multiply_adds,
         activations=sum(math.prod(_sizes(value)) for node in nodes for value in ops.float_outputs(node)),
         weights=weight_bytes(model) // 4,
+        nodes=len(nodes),
     )
 
 

@@ -4,12 +4,15 @@ A tensor that 16 bits cannot hold puts its producer and its readers in FP32. The
 downstream to where it ends, since a cast halfway along would only move the overflow.
 """
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
 
+from planforge.graph.exactness import EXACT_UP_TO, exact_paths
 from planforge.graph.nodes import constant, operand, subgraphs
+from planforge.graph.quirks import NO_BF16, has_lengths
 from planforge.precision import ops
 from planforge.precision.ops import name_of
 
@@ -24,6 +27,7 @@ _BOUNDED = {"Cos", "Erf", "HardSigmoid", "Log", "Sigmoid", "Sign", "Sin", "Softm
 _ENDS = ops.LAYERS | _NORMS | _BOUNDED | {"BatchNormalization"}
 # TensorRT's parser or compiler refuses these in BF16.
 _NO_BF16 = {"ConvTranspose", "GlobalLpPool", "GRU", "HardSwish", "LpPool", "Mish", "RoiAlign", "Shrink"}
+_NO_BF16 |= NO_BF16
 _NORMALISES = "a normalisation accumulates in FP32"
 
 
@@ -31,7 +35,8 @@ def find_hazards(graph: ir.Graph, precision: str, observed: Mapping[str, float])
     """The nodes that must not run in `precision`, "fp16" or "bf16", each with the reason."""
     walk = _Walk(observed, narrow_range=precision == "fp16")
     walk.visit(graph)
-    return walk.reasons
+    doubtful = (value for value in graph.inputs if observed.get(name_of(value), math.inf) > EXACT_UP_TO)
+    return {name_of(node): why for node, why in exact_paths(graph, doubtful).items()} | walk.reasons
 
 
 class _Walk:
@@ -86,6 +91,8 @@ class _Walk:
             self._mark(node, _NORMALISES, self._delicate)
             for centring in _centring(node):
                 self._pin(centring, _NORMALISES)
+        elif has_lengths(node):
+            self._pin(node, "TensorRT's parser builds a recurrent layer with lengths only in FP32")
         elif node.op_type == "CumSum":
             self._pin(node, "a running sum accumulates in FP32")
 

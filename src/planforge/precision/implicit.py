@@ -1,6 +1,6 @@
 """INT8 from a calibration cache, where TensorRT may quantize any node that is not pinned."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import onnx_ir as ir
 
@@ -19,6 +19,17 @@ def outside_int8(graph: ir.Graph, plan: Plan) -> set[str]:
         reversed(nodes), plan, ir.Node.successors
     )
     return {name_of(node) for node in nodes if node not in between}
+
+
+def float_tensors(graph: ir.Graph, lifted: Collection[str]) -> set[str]:
+    """The tensors that a cache must give no range, for TensorRT to keep those same nodes out of INT8."""
+    nodes = list(graph.all_nodes())
+    layers = [node for node in nodes if node.op_type in ops.LAYERS]
+    plan = Plan(quantized={name_of(node): "int8" for node in layers if name_of(node) not in lifted})
+    held = outside_int8(graph, plan)
+    written = {name_of(value) for node in nodes if name_of(node) in held for value in node.outputs}
+    read = {name_of(value) for node in nodes if name_of(node) not in held for value in ops.activations(node)}
+    return (written - read) | {name_of(ops.operands(node)[0]) for node in layers if name_of(node) in lifted}
 
 
 def _reached(

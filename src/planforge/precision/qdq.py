@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from planforge.graph.fold import annotate
+from planforge.graph.nodes import operand, required, static_shape
+from planforge.graph.quirks import dequantized
 from planforge.precision import ops
 from planforge.precision.editor import Editor
 from planforge.precision.hazards import FP16_MAX
@@ -44,6 +47,21 @@ def round_trip(array: np.ndarray, scales: np.ndarray, axis: int, dtype: ir.DataT
         steps = np.clip(array / scales, -448, 448).astype(dtype.numpy())
     result: np.ndarray = steps.astype(np.float32) * scales
     return result
+
+
+def store_weights_as_floats(model: ir.Model) -> None:
+    """TensorRT 8 takes no INT8 constants, but quantizes floats to the same values."""
+    editor = Editor(model)
+    for node in list(model.graph.all_nodes()):
+        stored, weights = operand(node, 0), dequantized(node) if node.op_type == "DequantizeLinear" else None
+        if stored is not None and weights is not None and stored.dtype == ir.DataType.INT8:
+            scale = required(node, 1)
+            zero = operand(node, 2) or np.zeros(static_shape(scale) or (), np.int8)
+            editor.set_inputs(
+                node, editor.op(node, "QuantizeLinear", weights, scale, zero, **node.attributes), scale, zero
+            )
+    editor.sweep()
+    annotate(model)
 
 
 class Quantizer:

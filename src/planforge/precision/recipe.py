@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from planforge.precision.settings import QUANTIZED, KeepFp32, Precision, Quantization
+from planforge.precision.settings import QUANTIZED, KeepFp32, Precision, Quantization, TypingMode
 from planforge.precision.summary import Lift
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Abilities, Shape
@@ -25,15 +25,23 @@ class Recipe:
     lifted: tuple[Lift, ...] = ()
     shapes: Mapping[str, Shape] | None = None
     """Usual shapes of dynamic inputs, by which compute is counted."""
+    typing: TypingMode = "auto"
+    """`auto` is strong wherever that can be."""
 
     @property
     def by_cache(self) -> bool:
-        """DLA reads no Q/DQ nodes, so it always gets a cache."""
-        return self.precision == "int8" and (self.quantization == "cache" or self.dla)
+        """Before TensorRT 11, DLA reads no Q/DQ nodes, so it always gets a cache."""
+        return self.precision == "int8" and (self.quantization == "cache" or self._dla_by_flags)
+
+    @property
+    def _dla_by_flags(self) -> bool:
+        return self.dla and self.abilities.weak_typing
 
     @property
     def strong(self) -> bool:
-        return self.abilities.strong_typing and not self.by_cache and not self.dla
+        return self.abilities.strong_typing and not (
+            self.typing == "weak" or self.by_cache or self._dla_by_flags
+        )
 
     @property
     def floats(self) -> Precision:
@@ -50,10 +58,9 @@ class Recipe:
         if self.precision == "fp8" and self.quantization == "cache":
             raise InputError("A calibration cache gives INT8 only. Use `quantization: qdq` for FP8.")
         if not self.strong and not self.abilities.weak_typing:
-            needs = "DLA" if self.dla else "INT8 from a calibration cache"
             raise InputError(
-                f"{needs} needs precision flags, which TensorRT 11 and TensorRT-RTX do not have. "
-                "Use `quantization: qdq` on the GPU, which writes the same ranges into the graph."
+                "INT8 from a calibration cache needs precision flags, which TensorRT 11 and TensorRT-RTX do "
+                "not have. Use `quantization: qdq`, which writes the same ranges into the graph."
             )
 
     def require(self, precision: str, remedy: str) -> None:

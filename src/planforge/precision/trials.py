@@ -37,7 +37,10 @@ class Effort:
 
     @classmethod
     def of(cls, costs: Costs) -> "Effort":
-        return cls(0.2 + costs.weights / 3e7, 1e-3 + costs.multiply_adds / 6e10 + costs.activations / 5e8)
+        return cls(
+            max(0.2, costs.nodes * 8e-4) + costs.weights / 3e7,
+            max(1e-3, costs.nodes * 2e-6) + costs.multiply_adds / 6e10 + costs.activations / 5e8,
+        )
 
     def samples(self, seconds: float, least: int, most: int) -> int:
         return max(least, min(most, int(seconds / self.per_sample)))

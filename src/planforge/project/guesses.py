@@ -1,5 +1,8 @@
 """Likely ranges for dynamic dimensions, for the commands that have no project file to ask. They say so."""
 
+import re
+
+from planforge.datasets.inputs import ImageSize
 from planforge.graph.signature import Signature
 from planforge.project.profiles import axis_names
 from planforge.runtime.messages import TensorSpec
@@ -51,3 +54,14 @@ def _guess(spec: TensorSpec, axis: int, tokens: bool) -> Extent:
     if len(spec.shape) == 4:
         return _CHANNELS if axis == 1 and not is_picture(spec) else _PIXELS
     return SEQUENCE if tokens else _COUNT
+
+
+def picture_sizes(signature: Signature) -> dict[str, ImageSize]:
+    """The inputs that seem to take the size of the one picture beside them. SAM's has the height first."""
+    if sum(map(is_picture, signature.inputs)) != 1:
+        return {}
+    return {
+        spec.name: "image_size_hw" if re.search("im_s|hw", spec.name) else "image_size"
+        for spec in signature.inputs
+        if spec.shape[-1:] == (2,) and len(spec.shape) <= 2 and re.search("size|shape", spec.name.lower())
+    }

@@ -15,18 +15,29 @@ from pydantic import (
 
 from planforge.accuracy.settings import AccuracySettings
 from planforge.calibration.settings import Method
+from planforge.datasets.inputs import ImageSize
 from planforge.datasets.settings import ImageSettings
 from planforge.precision.settings import QUANTIZED, Precision, Quantization
 from planforge.project.references import DatasetName, TargetName, require_among
 from planforge.project.tuning import Tuning
-from planforge.settings import AnyCase, Count, Dimensions, LocalPath, Name, OneOrMore, Settings
+from planforge.settings import (
+    AnyCase,
+    Count,
+    Dimensions,
+    Least,
+    LeastDimensions,
+    LocalPath,
+    Name,
+    OneOrMore,
+    Settings,
+)
 
 Percentile = Annotated[float, Field(gt=50, le=100)]
 
 
 class ShapeSettings(Settings):
-    min: Dimensions
-    """The least shape."""
+    min: LeastDimensions
+    """The least shape. A size may be 0."""
     opt: Dimensions
     """The shape to tune for."""
     max: Dimensions
@@ -61,9 +72,53 @@ Shape = Annotated[
     ShapeSettings, BeforeValidator(_fixed_shape, json_schema_input_type=ShapeSettings | list[int] | str)
 ]
 Extent = Annotated[
-    tuple[Count, Count, Count],
+    tuple[Least, Count, Count],
     AfterValidator(_ascending),
     BeforeValidator(_fixed_size, json_schema_input_type=tuple[int, int, int] | int),
+]
+
+
+def _flattened(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        return [value]
+    return [number for item in value for number in _flattened(item)]
+
+
+Numbers = Annotated[
+    tuple[Annotated[float, Field(allow_inf_nan=False)], ...],
+    Field(min_length=1),
+    BeforeValidator(_flattened, json_schema_input_type=float | list[Any]),
+]
+
+
+class ValueRange(Settings):
+    min: Numbers
+    """The least values."""
+    opt: Numbers
+    """The values to tune for, and to judge with."""
+    max: Numbers
+    """The greatest values."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if not len(self.min) == len(self.opt) == len(self.max):
+            raise ValueError("min, opt and max must have the same number of values")
+        if not all(a <= b <= c for a, b, c in zip(self.min, self.opt, self.max, strict=True)):
+            raise ValueError("the values are out of order; give the least, the best and the greatest")
+        return self
+
+
+def _fixed_value(value: Any) -> Any:
+    if isinstance(value, str) and value not in get_args(ImageSize) and value[:1].isalpha():
+        raise ValueError(f"expected numbers, {' or '.join(get_args(ImageSize))}, found {value!r}")
+    is_whole = isinstance(value, dict | ValueRange) or value in get_args(ImageSize)
+    return value if is_whole else dict.fromkeys(("min", "opt", "max"), value)
+
+
+Value = Annotated[
+    Annotated[ValueRange, Tag("<numbers>")] | Annotated[ImageSize, Tag("<size>")],
+    Discriminator(lambda value: "<size>" if isinstance(value, str) else "<numbers>"),
+    BeforeValidator(_fixed_value, json_schema_input_type=ValueRange | ImageSize | float | list[Any]),
 ]
 
 
@@ -72,6 +127,8 @@ class InputSettings(Settings):
     """A fixed shape, or {min, opt, max}. It wins over `profiles`."""
     image: ImageSettings | None = None
     """How a picture becomes this input."""
+    value: Value | None = None
+    """What it gets where samples have nothing for it: numbers, {min, opt, max} of them, or `image_size`."""
 
 
 class Shapes(Settings):

@@ -1,21 +1,32 @@
 """Optimisation profiles: the project file's shapes, fitted to a model's inputs."""
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from planforge.datasets.inputs import Input
+from planforge.datasets.inputs import Input, require_holdable
 from planforge.graph.signature import Signature
-from planforge.project.model import BenchmarkSettings, OverriddenShapes, Shapes, ShapeSettings
+from planforge.project.model import (
+    BenchmarkSettings,
+    InputSettings,
+    OverriddenShapes,
+    Shapes,
+    ShapeSettings,
+    ValueRange,
+)
 from planforge.project.references import hint
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Profile, Shape, ShapeRange, TensorSpec
 
 Extents = Mapping[str, tuple[int, int, int]]
 
+_LONGEST_SHAPE_TENSOR = 64
+
 
 def resolve_profiles(signature: Signature, shapes: Shapes) -> tuple[Profile, ...]:
     _require_known_names(signature, shapes)
     return tuple(
-        {spec.name: _range(spec, shapes, extents) for spec in signature.inputs}
+        {spec.name: _with_values(spec, shapes, _range(spec, shapes, extents)) for spec in signature.inputs}
         for extents in shapes.profiles or [{}]
     )
 
@@ -27,12 +38,14 @@ def model_inputs(signature: Signature, shapes: Shapes, profiles: Sequence[Profil
         ranges = [profile[name] for profile in profiles]
         least = tuple(map(min, zip(*(each.min for each in ranges), strict=True)))
         most = tuple(map(max, zip(*(each.max for each in ranges), strict=True)))
-        return ShapeRange(least, ranges[0].opt, most)
+        return replace(ranges[0], min=least, max=most)
 
-    images = {name: settings.image for name, settings in shapes.inputs.items()}
-    return tuple(
-        Input(spec.name, spec.dtype, widest(spec.name), images.get(spec.name)) for spec in signature.inputs
-    )
+    def described(spec: TensorSpec) -> Input:
+        own = shapes.inputs.get(spec.name, InputSettings())
+        value = own.value.opt if isinstance(own.value, ValueRange) else own.value
+        return Input(spec.name, spec.dtype, widest(spec.name), own.image, value)
+
+    return tuple(map(described, signature.inputs))
 
 
 def benchmark_shapes(
@@ -90,6 +103,28 @@ def _require_known_names(signature: Signature, shapes: Shapes) -> None:
         )
 
 
+def _with_values(spec: TensorSpec, shapes: Shapes, sizes: ShapeRange) -> ShapeRange:
+    """Only TensorRT can tell whose values decide shapes, so it gets those of each input that might."""
+    require_holdable(spec.name, sizes.opt)
+    value = shapes.inputs.get(spec.name, InputSettings()).value
+    if value is None:
+        return sizes
+    count, given = math.prod(sizes.opt), 2 if isinstance(value, str) else len(value.opt)
+    if given not in {math.prod(sizes.opt[axis:]) for axis in range(len(sizes.opt) + 1)}:
+        raise InputError(
+            f"input {spec.name!r} has the shape {_shown(spec)}, which a `value` of {given} numbers does not "
+            "fill; give one number, one row or all"
+        )
+    if isinstance(value, str) or "int" not in spec.dtype:
+        return sizes
+    ends = (value.min, value.opt, value.max)
+    if not all(number.is_integer() for end in ends for number in end):
+        raise InputError(f"input {spec.name!r} is {spec.dtype}; give its `value` in whole numbers")
+    if sizes.min != sizes.max or count > _LONGEST_SHAPE_TENSOR:
+        return sizes
+    return replace(sizes, values=ShapeRange.of(tuple(map(int, end)) * (count // given) for end in ends))
+
+
 def _range(spec: TensorSpec, shapes: Shapes, extents: Extents) -> ShapeRange:
     settings = shapes.inputs.get(spec.name)
     given = _given(spec, settings.shape) if settings and settings.shape else None
@@ -105,7 +140,7 @@ def _range(spec: TensorSpec, shapes: Shapes, extents: Extents) -> ShapeRange:
             f"{', '.join(unknown)} has no range. Give the model `profiles: [{{{example}}}]`, "
             "or give the input a `shape`"
         )
-    return ShapeRange(*(tuple(size[which] for size in known) for which in range(3)))
+    return ShapeRange.of(tuple(size[which] for size in known) for which in range(3))
 
 
 def _extent(

@@ -3,33 +3,51 @@
 import json
 import os
 import re
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import jinja2
 
-from planforge.datasets.listing import list_samples
+from planforge.datasets.archives import read_shapes
+from planforge.datasets.inputs import Input
+from planforge.datasets.listing import ONLY_FILE, list_samples
 from planforge.datasets.loader import Loader
 from planforge.datasets.settings import DatasetSettings
+from planforge.datasets.sources import is_archive
+from planforge.datasets.stacks import rows_in
 from planforge.graph.files import load, read_signature
 from planforge.graph.prepare import prepare
 from planforge.graph.shapes import UnfitShapesError, fix_shapes
 from planforge.graph.signature import Signature
-from planforge.project.guesses import Extent, dynamic_axes, guess_extents, is_picture, takes_tokens
-from planforge.project.model import Shapes
+from planforge.project.guesses import (
+    Extent,
+    dynamic_axes,
+    guess_extents,
+    is_picture,
+    picture_sizes,
+    takes_tokens,
+)
+from planforge.project.model import InputSettings, Shapes
 from planforge.project.profiles import model_inputs, resolve_profiles
+from planforge.runtime import host
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import write_atomically
 
 
-def write_project(path: Path, onnx: Path, images: Path | None, runtime: str) -> None:
+def write_project(path: Path, onnx: Path, images: Path | None) -> None:
     if path.exists():
         raise InputError(f"{path} already exists. Add the model to it, or name another file with --project.")
     signature = read_signature(onnx)
     extents = _fitting_extents(onnx, signature)
+    sizes = picture_sizes(signature)
     if images:
-        shapes = Shapes(profiles=(extents,))
+        shapes = Shapes(
+            profiles=(extents,), inputs={name: InputSettings(value=size) for name, size in sizes.items()}
+        )
         inputs = model_inputs(signature, shapes, resolve_profiles(signature, shapes))
-        next(iter(Loader(list_samples("calibration", DatasetSettings(path=images)), inputs)))
+        _try_first_sample(images, inputs)
+    is_jetson = host.l4t_release() is not None
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("planforge.project", "."), trim_blocks=True, keep_trailing_newline=True
     )
@@ -38,13 +56,27 @@ def write_project(path: Path, onnx: Path, images: Path | None, runtime: str) -> 
         name=name_for(onnx),
         onnx=_from(path.parent, onnx),
         images=images and _from(path.parent, images),
-        runtime=runtime,
-        pictures=[spec.name for spec in signature.inputs if is_picture(spec)],
+        runtime="tensorrt" if find_spec("tensorrt") or is_jetson else "rtx",
+        python=is_jetson and not find_spec("tensorrt") and "/usr/bin/python3",
+        pictures={
+            spec.name: 1 if spec.name in signature.scaled_inputs else 255
+            for spec in signature.inputs
+            if is_picture(spec)
+        },
+        sizes=sizes,
         extents={name: list(sizes) for name, sizes in extents.items()},
         takes_tokens=takes_tokens(signature),
         custom_ops=", ".join(op.name for op in signature.custom_ops),
     )
     write_atomically(path, text.encode())
+
+
+def _try_first_sample(folder: Path, inputs: tuple[Input, ...]) -> None:
+    samples = list_samples("calibration", DatasetSettings(path=folder))
+    only = samples[0].files.get(ONLY_FILE, "")
+    if is_archive(only) and rows_in(read_shapes(only), inputs, eager=False):
+        samples = (replace(samples[0], row=0),)
+    next(iter(Loader(samples, inputs)))
 
 
 def _fitting_extents(onnx: Path, signature: Signature) -> dict[str, Extent]:

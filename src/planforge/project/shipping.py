@@ -61,8 +61,13 @@ class ReleaseSettings(Settings):
         return self
 
     @property
-    def guards_against_regression(self) -> bool:
-        return (self.max_slowdown, self.max_snr_drop_db, self.max_task_drop) != (None, None, None)
+    def regression_gates(self) -> list[str]:
+        """Those that are set, of the gates that compare with the last release."""
+        return [
+            gate
+            for gate in ("max_slowdown", "max_snr_drop_db", "max_task_drop")
+            if getattr(self, gate) is not None
+        ]
 
     def variant_of(self, model: str) -> str | None:
         return self.variant if isinstance(self.variant, str) else self.variant.get(model)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
-from planforge.precision.settings import KeepFp32
+from planforge.precision.settings import KeepFp32, TypingMode
 from planforge.runtime.messages import TACTIC_SOURCES, BuilderOptions
 from planforge.settings import AnyCase, Count, OneOrMore, Settings, Size
 
@@ -68,6 +68,8 @@ class Tuning(Settings):
         (), validation_alias=AliasChoices("compute_capability", "compute_capabilities")
     )
     """For TensorRT-RTX, the GPU generations to build for, such as 8.9."""
+    typing: Annotated[TypingMode, AnyCase] = "auto"
+    """Whether precision is written into the graph (strong) or given by flags (weak). TensorRT 10 has both."""
     keep_fp32: KeepFp32 = KeepFp32()
     """Nodes that stay in FP32."""
 

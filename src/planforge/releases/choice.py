@@ -74,14 +74,18 @@ def _objections(
     if not {"engine", "accuracy"} <= status.current.keys():
         return [f"it is {_STATES[status.state]} ({'; '.join(status.reasons)}); see `planforge build`"]
     target, accuracy, latency = status.spec.target, status.current["accuracy"].facts, _latency(status)
+    is_same = last and all(
+        last.manifests.get(kind) == step.id for kind, step in status.current.items() if kind != "graph"
+    )
     return [
         *(
             f"{sentence}, and building again gave the same bytes; change what it is made from"
             for sentence in planner.revocations.behind(status.current["engine"]).values()
         ),
+        *gates.dla_objections(planner.store, status.current["engine"]),
         *gates.accuracy_objections(accuracy, planner.project.targets[target]),
         *gates.latency_objections(latency, settings.latency_limit(target)),
-        *(gates.regressions(accuracy, latency, last, settings) if last else ()),
+        *(gates.regressions(accuracy, latency, last, settings) if last and not is_same else ()),
     ]
 
 

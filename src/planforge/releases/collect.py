@@ -9,14 +9,14 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from planforge.pipeline.planner import Planner
 from planforge.project.loader import load_project
 from planforge.project.schema import Project
 from planforge.releases.ledger import Ledger
-from planforge.releases.retention import for_building, kept_releases
+from planforge.releases.retention import for_building, kept_releases, unplanned
 from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.files import TEMPORARY_PREFIX
 from planforge.store.store import Store
@@ -34,13 +34,14 @@ class Collected:
     bytes: int
     kept_objects: int
     kept_bytes: int
+    notes: list[str] = field(default_factory=list)
 
 
 def collect(project: Project, dry_run: bool = False) -> Collected:
     store = Store(project.store)
     if not store.exists:
         return Collected([], [], 0, 0, 0)
-    with store.alone():
+    with store.alone() if store.is_writable else store.reading():
         planner = Planner(load_project(project.path))  # a build that was waited for may have had a later file
         needed = for_building(planner) | _for_releases(planner)
         sizes = {digest: _size(store.objects.path(digest)) for digest in store.objects.digests()}
@@ -52,6 +53,11 @@ def collect(project: Project, dry_run: bool = False) -> Collected:
             freed + sum(map(_size, leftovers)),
             len(sizes) - len(unneeded),
             sum(sizes.values()) - freed,
+            [
+                f"Engines under names that the project no longer has were kept, since {status.spec} may be "
+                f"one of them: {status.reasons[0]}"
+                for status in unplanned(planner)[:1]
+            ],
         )
         for path in () if dry_run else (*map(store.objects.path, unneeded), *leftovers):
             _remove(path)

@@ -18,10 +18,16 @@ def why_unloadable(built: Fingerprint, options: BuilderOptions, device: Fingerpr
             yield reason
     if built.gpu and not device.gpu:
         yield f"built on a {built.gpu}, but the device has no GPU that it can use"
+    elif built.gpu and built.is_jetson != device.is_jetson:  # no `hardware_compatibility` reaches that far
+        yield (
+            f"built on a {built.jetson or built.gpu}, and engines do not move between a Jetson and another "
+            "platform"
+        )
     wanted = options.compute_capabilities or tuple(filter(None, [built.compute_capability]))
     found = device.compute_capability
     if wanted and found and found not in wanted:
         widened = options.hardware_compatibility == "ampere_plus" and float(found) >= _AMPERE
+        widened &= not device.is_jetson
         if not widened:
             yield f"built for compute capability {', '.join(wanted)}, but the {device.gpu} has {found}"
 

@@ -9,7 +9,7 @@ from planforge.pipeline.planner import Planner
 from planforge.project.shipping import ReleaseSettings
 from planforge.releases.catalogue import release_targets, releases_of, require_known
 from planforge.releases.choice import Choice, choose
-from planforge.releases.gates import require_sound_revocations
+from planforge.releases.gates import first_release_notes, require_sound_revocations
 from planforge.releases.ledger import Ledger
 from planforge.releases.release import Member, PluginFile, Release
 from planforge.releases.signing import key_id, load_private_key
@@ -28,6 +28,7 @@ class Draft:
     """Its files lack the papers."""
     passed_over: dict[str, list[str]]
     """By `model/variant`."""
+    notes: list[str]
 
 
 def draft(planner: Planner, ledger: Ledger, name: str, target: str) -> Draft:
@@ -62,6 +63,12 @@ def draft(planner: Planner, ledger: Ledger, name: str, target: str) -> Draft:
             for model, choice in choices.items()
             for variant, why in choice.passed_over.items()
         },
+        [
+            f"{model}: {note}"
+            for model, member in models.items()
+            if not (last and model in last.models)
+            for note in first_release_notes(member.accuracy, settings)
+        ],
     )
 
 
@@ -70,7 +77,7 @@ def _last_release(ledger: Ledger, name: str, target: str, settings: ReleaseSetti
     try:
         return next(map(ledger.release, reversed(ledger.ids(name, target))), None)
     except DamagedRecordError:
-        if settings.guards_against_regression:
+        if settings.regression_gates:
             raise
         return None
 

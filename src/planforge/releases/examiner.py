@@ -53,7 +53,8 @@ class Examiner:
             fits["modified"].append(
                 f"{release} has {release.files[name][:12]} here, and the file is {file.sha256[:12]}"
             )
-        if revocation := self._revocations.by_digest.get(file.sha256 or ""):
+        revoked = self._revocations.by_digest
+        if revocation := revoked.get(file.sha256 or "") or revoked.get(file.plan_sha256 or ""):
             fits["revoked"].append(revocation.about("the engine"))
         lineage: Lineage = {}
         if not release or release.model_of(name) or not file.sha256:
@@ -86,7 +87,8 @@ class Examiner:
             self._judge([build], setting, fits, [Slot("engine", model, member.variant, release.target)])
             fits["stale"] += failed_gates(self._planner, release, model, setting.target or release.target)
             return member_lineage(self._ancestry, member)
-        builds = engine_makers(self._ancestry.store, file.sha256) if file.sha256 else []
+        digest = file.plan_sha256 or file.sha256
+        builds = engine_makers(self._ancestry.store, digest) if digest else []
         if not builds:
             self._judge_foreign(file, setting.device, fits)
             return {}

@@ -1,25 +1,20 @@
 """Writing a release out, for those who ship it another way."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from planforge.calibration.cache import CalibrationCache, assume_reader
+from planforge.calibration.cache import assume_reader
 from planforge.pipeline.planner import Planner
-from planforge.pipeline.reasons import reasons_for
-from planforge.project.specs import Scope, engine_specs, targets_of
 from planforge.releases import triton
-from planforge.releases.catalogue import releases_of, require_known
-from planforge.releases.gates import GateError, require_sound_revocations
+from planforge.releases.caches import JudgedCache, current_caches, released_caches
 from planforge.releases.publish import resolve
 from planforge.releases.release import PAPERS, Release
 from planforge.runtime.deployment import RELEASES, inside
-from planforge.runtime.errors import InputError, PlanforgeError
+from planforge.runtime.errors import InputError
 from planforge.runtime.files import write_atomically
 from planforge.runtime.progress import SILENT, Reporter
 from planforge.store.blobs import Objects
-from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
 Format = Literal["folder", "cache", "triton"]
@@ -48,16 +43,14 @@ def export(
     if tensorrt and kind != "cache":
         raise InputError("--tensorrt-version is for `--format cache`: an engine loads where it was built.")
     _require_own_folder(planner.store, out)
-    if kind == "cache" and "@" not in reference:
-        caches = dict(_current_caches(planner, reference, target))
-        return Exported(
-            None, _write_caches(planner, caches, tensorrt or _reader(planner, target, reporter), out)
+    if kind == "cache":
+        release = resolve(planner, reference, target, reporter) if "@" in reference else None
+        caches = (
+            released_caches(planner.store, release) if release else current_caches(planner, reference, target)
         )
+        return _as_caches(release, caches, tensorrt or _reader(planner, target, reporter), out)
     release = resolve(planner, reference, target, reporter)
-    with planner.store.scratch():
-        if kind == "cache":
-            version = tensorrt or _reader(planner, target, reporter)
-            return Exported(str(release), _write_caches(planner, _released_caches(release), version, out))
+    with planner.store.reading():
         if kind == "triton":
             return _as_triton(planner.store, release, out)
         return Exported(
@@ -97,65 +90,13 @@ def _as_triton(store: Store, release: Release, out: Path) -> Exported:
     return Exported(str(release), written, list(triton.notes(release, plugins)))
 
 
-def _released_caches(release: Release) -> dict[str, str]:
-    names = {model: member.calibration_cache for model, member in release.models.items()}
-    if not any(names.values()):
-        raise InputError(
-            f"{release} holds no calibrated engine. Leave out the ID to get the cache of an INT8 variant."
-        )
-    return {model: release.files[name] for model, name in names.items() if name}
-
-
-def _current_caches(planner: Planner, name: str, target: str) -> Iterator[tuple[str, str]]:
-    """No engine ships with these, so no engine's gates apply."""
-    project = planner.project
-    releases = releases_of(project)
-    require_known(project, name, {*releases, *project.models}, "release or model")
-    require_sound_revocations(planner.revocations)
-    models = releases[name].models if name in releases else (name,)
-    found = {
-        model: _ranges(planner, model, target, releases[name].variant_of(model) if name in releases else None)
-        for model in models
-    }
-    if not any(found.values()):
-        raise InputError(
-            f"No variant of {name} is calibrated. Add `int8` to its variants, then run `planforge build`."
-        )
-    return ((model, result.outputs["calibration_cache"]) for model, result in found.items() if result)
-
-
-def _ranges(planner: Planner, model: str, target: str, variant: str | None) -> Manifest | None:
-    """Ranges under the original model's tensor names: the named variant's, or else the first's."""
-    own = [target] if target in targets_of(planner.project, model) else []
-    specs = sorted(
-        engine_specs(planner.project, Scope([model], (), own)), key=lambda spec: spec.variant != variant
-    )
-    for step in filter(None, (planner.engine(spec).graph.needs.get("ranges") for spec in specs)):
-        result = planner.standing(step).result
-        if result is None:
-            why = "; ".join(reasons_for(planner, step))
-            raise GateError(
-                f"The calibration cache of {model} is not current ({why}). Run `planforge build`."
-            )
-        if revoked := planner.revocations.behind(result):
-            raise GateError(f"The calibration cache of {model} may not ship: {'; '.join(revoked.values())}.")
-        return result
-    return None
-
-
 def _reader(planner: Planner, target: str, reporter: Reporter) -> str:
     device = planner.devices.require(target).device.fingerprint
     return device.tensorrt if device.runtime == "tensorrt" else assume_reader(reporter)
 
 
-def _write_caches(planner: Planner, digests: dict[str, str], version: str, out: Path) -> list[Path]:
-    written = []
-    for model, digest in digests.items():
-        if not planner.store.holds(digest):
-            raise PlanforgeError(
-                f"The store no longer has that calibration cache of {model}. Export the current one."
-            )
-        written.append(inside(out, f"{model}.calibration.cache"))
-        cache = CalibrationCache.read(planner.store.objects.path(digest))
-        write_atomically(written[-1], cache.for_tensorrt(version).to_bytes())
-    return written
+def _as_caches(release: Release | None, caches: list[JudgedCache], version: str, out: Path) -> Exported:
+    written = [inside(out, f"{each.model}.calibration.cache") for each in caches]
+    for path, each in zip(written, caches, strict=True):
+        write_atomically(path, each.cache.for_tensorrt(version).to_bytes())
+    return Exported(str(release) if release else None, written, [each.note for each in caches])

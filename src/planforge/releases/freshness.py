@@ -59,8 +59,8 @@ class Freshness:
         """By keys alone, so that a later `--force`, or `gc`, does not make it stale."""
         parents = self._ancestry.parents(made)
         return (
-            parents.keys() == step.needs.keys()
-            and step.key(parents) == made.key
+            made.needed == step.needs.keys()
+            and step.asks_for(made, parents)
             and all(
                 self._asks_for(need, parents[role]) or self._gave(need, parents[role])
                 for role, need in step.needs.items()

@@ -6,15 +6,24 @@ from typing import Any
 
 from planforge.accuracy.verdict import Verdict
 from planforge.lineage.revocations import Revocations
+from planforge.pipeline.keys import keyed
 from planforge.pipeline.planner import Planner
 from planforge.project.shipping import Destination, ReleaseSettings
 from planforge.project.specs import Scope, engine_specs
 from planforge.releases.release import Member, Release, Timing
 from planforge.runtime.errors import PlanforgeError
+from planforge.runtime.layers import why_not_on_dla
+from planforge.runtime.messages import Layer
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.documents import typed
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
+
+_FIGURES = (
+    ("snr_db", "max_snr_drop_db", "an output of floats"),
+    ("top1", "max_task_drop", "labelled samples and an output of class scores"),
+)
+_ONCE = "remove the gate for this one release"
 
 
 class GateError(PlanforgeError):
@@ -35,6 +44,13 @@ def accuracy_objections(facts: Mapping[str, Any], destination: Destination) -> I
         )
 
 
+def dla_objections(store: Store, engine: Manifest) -> Iterator[str]:
+    """Earlier releases of planforge built such engines without complaint."""
+    if engine.settings["options"]["dla_core"] is not None:
+        layers = typed(list[Layer], store.records.get(engine.details["layers"]))
+        yield from filter(None, [why_not_on_dla(layers)])
+
+
 def latency_objections(latency: Timing | None, limit: float | None) -> Iterator[str]:
     if limit is not None and latency is None:
         yield "`max_latency_ms` is set, but its latency has not been measured on a GPU"
@@ -45,21 +61,36 @@ def latency_objections(latency: Timing | None, limit: float | None) -> Iterator[
 def regressions(
     accuracy: Mapping[str, Any], latency: Timing | None, last: Member, settings: ReleaseSettings
 ) -> Iterator[str]:
-    """A figure that the last release lacks, or has for other shapes, gives nothing to fall behind."""
+    """A gate that has nothing to compare refuses."""
     before, allowed = last.latency, settings.max_slowdown
-    if allowed is not None and before:
+    if allowed is not None:
         if latency is None:
             yield "`max_slowdown` is set, but its latency has not been measured on a GPU"
-        elif latency.shapes == before.shapes and latency.p50 > before.p50 * (1 + allowed):
+        elif before is None or latency.shapes != before.shapes:
+            yield f"`max_slowdown` is set, but the last release was not timed at these shapes; {_ONCE}"
+        elif latency.p50 > before.p50 * (1 + allowed):
             yield (
                 f"it takes {latency.p50:.3g} ms against the last release's {before.p50:.3g}, "
                 f"and `max_slowdown` is {allowed:g}"
             )
-    for figure, gate in (("snr_db", "max_snr_drop_db"), ("top1", "max_task_drop")):
+    for figure, gate, needs in _FIGURES:
         old, new, drop = last.accuracy.get(figure), accuracy.get(figure), getattr(settings, gate)
-        if drop is not None and old is not None and (new is None or old - new > drop):
-            now = "unknown" if new is None else f"{new:.4g}"
-            yield f"its {figure} is {now} against the last release's {old:.4g}, and `{gate}` is {drop:g}"
+        if drop is None:
+            continue
+        if new is None:
+            yield f"`{gate}` is set, but its {figure} is unknown; that takes {needs}"
+        elif old is None:
+            yield f"`{gate}` is set, but the last release's {figure} is unknown; {_ONCE}"
+        elif old - new > drop:
+            yield f"its {figure} is {new:.4g} against the last release's {old:.4g}, and `{gate}` is {drop:g}"
+
+
+def first_release_notes(accuracy: Mapping[str, Any], settings: ReleaseSettings) -> Iterator[str]:
+    if gates := ", ".join(f"`{gate}`" for gate in settings.regression_gates):
+        yield f"this is its first release, so {gates} had nothing to compare it with"
+    for figure, gate, needs in _FIGURES:
+        if gate in settings.regression_gates and accuracy.get(figure) is None:
+            yield f"`{gate}` will refuse the next release, since it takes {needs}"
 
 
 def require_sound_revocations(revocations: Revocations) -> None:
@@ -80,6 +111,7 @@ def require_shippable(planner: Planner, release: Release, target: str) -> None:
         judgement = _last_judgement(store, engine, member)
         objections = [
             *planner.revocations.behind(engine).values(),
+            *dla_objections(store, engine),
             *accuracy_objections(judgement.facts, planner.project.targets[target]),
             *_misses_todays_gates(planner, judgement, member, model, target),
             *latency_objections(member.latency, settings.latency_limit(target) if settings else None),
@@ -109,7 +141,7 @@ def _misses_todays_gates(
     own = [spec for spec in specs if spec.variant == member.variant]
     heirs = own or [spec for spec in specs if spec.settings.precision == member.precision]
     judged_by = judgement.settings["budget"]["accuracy"]
-    if any(spec.accuracy.without_paths() == judged_by for spec in heirs):
+    if any(keyed(spec.accuracy) == judged_by for spec in heirs):
         return []
     from planforge.accuracy.review import shortfalls  # an audit seldom needs NumPy
 

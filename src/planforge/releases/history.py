@@ -1,10 +1,11 @@
 """A name's releases for a target, and where they went."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from planforge.pipeline.planner import Planner
 from planforge.releases.catalogue import places_of, releases_of, require_known
-from planforge.releases.ledger import Entry, Ledger, Site
+from planforge.releases.ledger import Entry, Ledger
 from planforge.store.blobs import DamagedRecordError
 
 
@@ -53,15 +54,18 @@ def history(planner: Planner, name: str, target: str) -> History:
     ]
     wanted = {*ledger.ids(name, target), *(entry.release for entry in told)}
     releases, problems = [], list(filter(None, (ledger.pages.damage, planner.revocations.pages.damage)))
+    live_at = defaultdict(list)
+    for site in sites:
+        live_at[site.live].append(str(site.place))
     for release_id in filter(wanted.__contains__, ledger.published):
         try:
-            releases.append(_listed(planner, ledger, release_id, sites))
+            releases.append(_listed(planner, ledger, release_id, live_at[release_id]))
         except DamagedRecordError as error:
             problems.append(f"release {release_id}: {error}")
     return History(releases, sorted(told, key=lambda entry: entry.time), problems)
 
 
-def _listed(planner: Planner, ledger: Ledger, release_id: str, sites: list[Site]) -> Listed:
+def _listed(planner: Planner, ledger: Ledger, release_id: str, live_at: list[str]) -> Listed:
     release, store = ledger.release(release_id), planner.store
     engines = [store.manifest(member.manifests["engine"]) for member in release.models.values()]
     return Listed(
@@ -73,5 +77,5 @@ def _listed(planner: Planner, ledger: Ledger, release_id: str, sites: list[Site]
         signed_by=release.signed_by,
         revoked=[sentence for engine in engines for sentence in planner.revocations.behind(engine).values()],
         in_store=all(store.objects.path(digest).exists() for digest in release.objects),
-        live_at=[str(site.place) for site in sites if site.live == release_id],
+        live_at=live_at,
     )

@@ -1,6 +1,7 @@
 """Making a release, and finding the one that `NAME[@ID]` stands for."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 
 from planforge.pipeline.planner import Planner
@@ -23,20 +24,29 @@ def publish(
     store = planner.store
     if not store.exists:
         draft(planner, Ledger(store), name, target)  # says what is missing, and leaves no store behind
-    with store.scratch(), store.lock("release"):
+    with store.reading(), store.lock("release") if store.is_writable else nullcontext():
         planner.reassess()  # what was planned before the lock may have been collected
         ledger = Ledger(store)
         drafted = draft(planner, ledger, name, target)
         release = drafted.release
         for variant, reasons in drafted.passed_over.items():
             reporter.log("info", f"passing over {variant}: {'; '.join(reasons)}")
+        for note in drafted.notes:
+            reporter.log("warning", note)
+        is_latest = ledger.ids(name, target)[-1:] == [release.id]
+        if not (is_latest or store.is_writable):
+            raise InputError(
+                f"What is built is not released yet, and the store {store.root} is read-only. Name an "
+                f"earlier release as {name}@ID (see `planforge history {name}`), or work on a copy of the "
+                "store."
+            )
         if release.id in ledger.published:
             record = ledger.published[release.id].record
             release = ledger.release(release.id)
         else:
             release = _with_papers(planner, release)
             record = store.records.put(release)
-        if ledger.ids(name, target)[-1:] != [release.id]:
+        if not is_latest:
             ledger.append(Entry("release", "done", name, target, release.id, record, run=run))
     return release
 

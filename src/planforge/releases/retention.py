@@ -6,7 +6,7 @@ from contextlib import suppress
 from planforge.lineage.ancestry import Ancestry
 from planforge.pipeline.engine_steps import REFERENCE_VARIANT
 from planforge.pipeline.planner import Planner
-from planforge.pipeline.status import engine_statuses
+from planforge.pipeline.status import EngineStatus, engine_statuses
 from planforge.pipeline.step import with_ancestors
 from planforge.project.schema import Project, Target
 from planforge.project.specs import targets_of
@@ -15,10 +15,22 @@ from planforge.store.blobs import DamagedRecordError
 from planforge.store.manifest import Manifest
 
 
+def unplanned(planner: Planner) -> list[EngineStatus]:
+    """Engines whose keys cannot be told and that have no last result.
+
+    One built under another name may be theirs.
+    """
+    return [status for status in engine_statuses(planner) if not (status.steps or status.engine)]
+
+
 def results(planner: Planner) -> list[Manifest]:
     """Each step's current result, and its last one, which is known even where it cannot be planned."""
-    store = planner.store
-    named = (name for name in store.heads.names() if _in_project(planner.project, *name.split("+")[1:]))
+    store, may_be_renamed = planner.store, bool(unplanned(planner))
+    named = (
+        name
+        for name in store.heads.names()
+        if may_be_renamed or _in_project(planner.project, *name.split("+")[1:])
+    )
     last = [store.readable(store.heads.get(name)) for name in named]
     steps = with_ancestors(*(step for status in engine_statuses(planner) for step in status.steps))
     return list(filter(None, [*last, *(planner.standing(step).result for step in steps)]))
@@ -27,7 +39,7 @@ def results(planner: Planner) -> list[Manifest]:
 def for_building(planner: Planner) -> set[str]:
     """Results with their ancestors and timing caches."""
     ancestry, offered = Ancestry(planner.store), planner.store.notes("offered")
-    needed = set(map(offered.get, offered.names()))
+    needed = {offered.read(name, str) for name in offered.names()}
     for result in results(planner):
         line = [result]
         with suppress(DamagedRecordError):
@@ -35,7 +47,7 @@ def for_building(planner: Planner) -> set[str]:
         needed.update(
             digest for step in line for digest in (*step.outputs.values(), step.state.get("timing_cache"))
         )
-    return needed - {None}
+    return set(filter(None, needed))
 
 
 def kept_releases(project: Project, ledger: Ledger) -> Iterator[str]:

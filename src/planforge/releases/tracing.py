@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from planforge.lineage.revocations import Revocation, Revocations
 from planforge.lineage.trees import Graph, Node
@@ -13,6 +14,7 @@ from planforge.releases.ledger import Ledger
 from planforge.releases.release import Release
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import expanded, sha256
+from planforge.runtime.plan import read_header
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.store import Store
 
@@ -67,7 +69,8 @@ class Tracer:
         """A file's SHA-256, a digest or the start of one, or for NAME@ID those of its engines."""
         path = expanded(reference)
         if path.is_file():
-            return [sha256(path)]
+            plan = sha256(path, read_header(path).offset)  # it may lie behind a prefix, as Ultralytics writes
+            return [plan if self._graph.makers(plan) else sha256(path)]
         if match := _DIGEST.fullmatch(reference.lower()):
             return [self._completed(match[1])]
         name, has_id, prefix = reference.partition("@")
@@ -134,10 +137,18 @@ class Tracer:
             yield Node("release", f"release {release}", children=places)
 
     def _deployed(self, release: Release) -> Iterator[Deployed]:
+        for place, live in self._places.get(release.id, ()):
+            yield Deployed(place.host, place.folder, str(release), live)
+
+    @cached_property
+    def _places(self) -> dict[str, list[tuple[Place, bool]]]:
+        """Where each release has been, and whether it still is live there."""
+        places = defaultdict(list)
         for site in self._ledger.sites:
-            live = release.id in site.kept(0)
-            if live or any(entry.release == release.id and entry.outcome == "done" for entry in site.entries):
-                yield Deployed(site.place.host, site.place.folder, str(release), live)
+            live = site.kept(0)
+            for release in live | {entry.release for entry in site.entries if entry.outcome == "done"}:
+                places[release].append((site.place, release in live))
+        return places
 
     def _reached(self, engine: Node) -> Reached:
         assert engine.manifest

@@ -41,7 +41,7 @@ def verify(planner: Planner, accept_edits: bool = False, reporter: Reporter = SI
     store = planner.store
     if not store.exists:
         return Verified(0, 0, [], [])
-    with store.scratch():  # keeps `gc` away
+    with store.reading():
         ledger = Ledger(store)
         journals = (ledger.journal, planner.revocations.journal)
         for journal in journals if accept_edits else ():
@@ -53,7 +53,7 @@ def verify(planner: Planner, accept_edits: bool = False, reporter: Reporter = SI
     damaged = [digest for digest, whole in objects.items() if not whole]
     for digest in damaged:
         store.hashes.forget(str(store.objects.path(digest)))
-    store.hashes.save()
+    planner.sources.save()
     edited = f"{_RESTORE}, or accept it as it is with `planforge verify --accept-edits`"
     problems = [
         *_problems(store.objects, objects, needed),

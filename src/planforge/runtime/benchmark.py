@@ -112,7 +112,7 @@ def _measure(
     with runner:
         pinned = [
             [_pin(runner, array) for array in query]
-            for query in real or queries.generated(runner.inputs, shapes)
+            for query in real or queries.generated(runner.inputs, shapes, runner.program.profiles[0])
         ]
     _run_for(runner, pinned, 0)  # the first runs compile kernels and record graphs, and would eat the warm-up
     _run_for(runner, pinned, schedule.warmup_seconds)

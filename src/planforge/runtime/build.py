@@ -11,9 +11,9 @@ from typing import Any
 from planforge.runtime.calibrators import CacheSource
 from planforge.runtime.driver import Gpu
 from planforge.runtime.errors import PlanforgeError
-from planforge.runtime.layers import read_layers
-from planforge.runtime.logs import progress_monitor
-from planforge.runtime.messages import Build, Built, Plan
+from planforge.runtime.layers import read_layers, why_not_on_dla
+from planforge.runtime.logs import Log, progress_monitor
+from planforge.runtime.messages import Build, Built, Layer, Plan
 from planforge.runtime.network import Draft, parse
 from planforge.runtime.precisions import apply_typing, warn_of_lost_pins
 from planforge.runtime.program import Program
@@ -30,8 +30,19 @@ def build(request: Build, toolkit: Toolkit) -> Built:
             if not _is_for_other_gpus(request, toolkit, toolkit.gpu):
                 raise
             toolkit.trt.log.warn(f"The engine was built, but not loaded here. {error}")
+    if request.options.dla_core is not None:
+        _require_dla(built.layers, toolkit.trt.log)
     warn_of_lost_pins(request.typing, built.layers, toolkit.trt.log)
     return replace(built, seconds=time.perf_counter() - started, warnings=tuple(toolkit.trt.log.warnings))
+
+
+def _require_dla(layers: tuple[Layer, ...], log: Log) -> None:
+    if reason := why_not_on_dla(layers):
+        raise PlanforgeError(f"{reason}. Set `gpu_fallback: false` to learn why, or remove `dla_core`.")
+    if not any(layer.kind for layer in layers):
+        log.warn("Which layers run on the DLA was not checked: that takes `profiling_verbosity: detailed`.")
+    elif on_gpu := [layer.name for layer in layers if layer.computes and why_not_on_dla([layer])]:
+        log.warn(f"{len(on_gpu)} layers fell back from the DLA to the GPU, such as {on_gpu[0]}.")
 
 
 def _write_plan(request: Build, toolkit: Toolkit) -> tuple[Built, set[str]]:

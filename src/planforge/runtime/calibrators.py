@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Iterable, Iterator
 
@@ -12,7 +13,7 @@ from planforge.runtime.cache_header import version_number
 from planforge.runtime.driver import Holdings
 from planforge.runtime.errors import InputError
 from planforge.runtime.logs import progress_monitor
-from planforge.runtime.messages import Calibrate, Shape, ShapeRange, TensorSpec
+from planforge.runtime.messages import Calibrate, Shape, TensorSpec
 from planforge.runtime.network import Draft, parse
 from planforge.runtime.samples import Feed, read_samples
 from planforge.runtime.tensors import show_shape
@@ -137,8 +138,9 @@ def calibrate(request: Calibrate, toolkit: Toolkit) -> Path:
     draft = parse(toolkit, request.network, request.options, strong=False)
     shapes = _calibration_shapes(draft.inputs, request.samples)
     if any(spec.shape != shapes[spec.name] for spec in draft.inputs):
+        first = request.network.profiles[0]
         profile = draft.create_profile(
-            {name: ShapeRange(shape, shape, shape) for name, shape in shapes.items()}
+            {name: replace(first[name], min=shape, opt=shape, max=shape) for name, shape in shapes.items()}
         )
         draft.config.set_calibration_profile(profile)
     # Before fusion every tensor gets a range, so the cache also serves builds that fuse differently.

@@ -11,7 +11,8 @@ import re
 from typing import Any
 
 from planforge.runtime.errors import InputError, PlanforgeError
-from planforge.runtime.logs import Log
+from planforge.runtime.logs import NO_DRIVER, Log
+from planforge.runtime.messages import CustomOp
 from planforge.runtime.operators import STANDARD_OPERATORS
 
 MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
@@ -101,6 +102,8 @@ class TensorRT:
         parsed = {name for name in STANDARD_OPERATORS if parser.supports_operator(name)}
         if self.is_rtx:
             return parsed - set(self.unbuildable.values())
+        if self.release < (10, 9):  # it knows only the form that opset 21 withdrew
+            parsed.discard("GroupNormalization")
         return parsed | {"NonMaxSuppression", "NonZero", "RoiAlign"}  # 8.5 disowns these, and builds them
 
     def precisions(self, capability: tuple[int, int] | None) -> tuple[str, ...]:
@@ -135,12 +138,14 @@ class TensorRT:
         listed = registry.all_creators if hasattr(registry, "all_creators") else registry.plugin_creator_list
         return [creator for creator in listed or () if hasattr(creator, "name")]
 
-    def has_creator(self, name: str, version: str, namespace: str) -> bool:
+    def has_creator(self, op: CustomOp) -> bool:
         registry = self.api.get_plugin_registry()
         # In 10, the older call still exists and misses V3 creators.
         find = registry.get_creator if hasattr(registry, "get_creator") else registry.get_plugin_creator
+        by_domain = self.is_rtx or self.release >= (10, 10)
         with self.log.muted():
-            return find(name, version, namespace) is not None
+            namespaces = (op.namespace, op.domain) if by_domain else (op.namespace,)
+            return any(find(op.name, op.version, namespace) is not None for namespace in namespaces)
 
     def register_library(self, path: str) -> None:
         """Register a library that lists its creators for TensorRT, as is possible from 8.6."""
@@ -148,14 +153,14 @@ class TensorRT:
         if hasattr(registry, "load_library"):
             registry.load_library(path)
 
-    def use_native_instance_norm(self, parser: Any) -> None:
-        """8.6 defaults to a plugin, which a version- or hardware-compatible engine cannot hold."""
-        flag = self.member("OnnxParserFlag", "NATIVE_INSTANCENORM")
+    def set_parser_flag(self, parser: Any, name: str) -> None:
+        """Where this version has it."""
+        flag = self.member("OnnxParserFlag", name)
         if flag is not None:
             parser.set_flag(flag)
 
     def parser_error(self, error: Any) -> str:
-        text = " ".join(error.desc().split())
+        text = " ".join(NO_DRIVER.sub("", error.desc()).split())
         if hasattr(error, "node_name") and error.node_name():
             return f"node {error.node_name()!r} ({error.node_operator()}): {text}"
         return f"node {error.node()} ({error.func()}): {text}" if error.node() >= 0 else text
@@ -169,6 +174,12 @@ class TensorRT:
         if hasattr(runtime, "engine_host_code_allowed") and not self.is_rtx:
             runtime.engine_host_code_allowed = True  # a version-compatible plan carries its own runtime
         return runtime
+
+    def shape_input_range(self, engine: Any, profile: int, name: str) -> Any:
+        """The least, best and greatest values. The order of arguments is not that of their names in 10."""
+        if hasattr(engine, "get_tensor_profile_values"):
+            return engine.get_tensor_profile_values(profile, name)
+        return engine.get_profile_shape_input(profile, name)
 
     def scratch_size(self, engine: Any) -> int:
         newer = hasattr(engine, "device_memory_size_v2")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import importlib
 from typing import Any, Callable, Sequence
 
@@ -24,6 +26,11 @@ def _import_driver() -> Any:
         return importlib.import_module("cuda.bindings.driver")
     except ImportError:
         return importlib.import_module("cuda.cuda")  # before cuda-python 12.6
+
+
+@functools.lru_cache(maxsize=None)
+def _libcuda() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 class BindingsGpu(Gpu):
@@ -121,7 +128,12 @@ class BindingsGpu(Gpu):
         self._check(self._cu.cuEventSynchronize(event))
 
     def elapsed(self, start: Any, end: Any) -> float:
-        return float(self._check(self._cu.cuEventElapsedTime(start, end)))
+        try:
+            return float(self._check(self._cu.cuEventElapsedTime(start, end)))
+        except RuntimeError:  # from 13 it binds only a second version of this call, which came with CUDA 12.8
+            milliseconds, events = ctypes.c_float(), (ctypes.c_void_p(int(event)) for event in (start, end))
+            status = _libcuda().cuEventElapsedTime(ctypes.byref(milliseconds), *events)
+            return float(self._check((self._cu.CUresult(status), milliseconds.value)))
 
     def load_kernel(self, ptx: bytes, name: str) -> Any:
         text = np.frombuffer(ptx + b"\0", np.uint8)

@@ -18,3 +18,15 @@ class InputError(PlanforgeError, ValueError):
 
 class UnreachableError(PlanforgeError):
     """A device did not answer, or stopped answering. The same request may work later."""
+
+
+class BuildError(PlanforgeError):
+    """TensorRT's builder gave up on a network."""
+
+
+class ParseError(InputError):
+    """TensorRT's parser refused a graph."""
+
+
+class CrashError(PlanforgeError):
+    """A worker's native code crashed."""

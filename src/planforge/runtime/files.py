@@ -18,9 +18,10 @@ def expanded(path: os.PathLike[str] | str) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def sha256(path: Path | str) -> str:
+def sha256(path: Path | str, offset: int = 0) -> str:
     digest = hashlib.sha256()
     with Path(path).open("rb") as file:
+        file.seek(offset)
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()

@@ -27,6 +27,8 @@ class Found:
     header: PlanHeader
     is_engine: bool
     """By its header or its suffix, or because it was asked for by name. The rest are files of a release."""
+    plan_sha256: str | None = None
+    """Of what follows a prefix such as Ultralytics', if there is one."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,13 @@ def _note(found: Inventory, path: Path, named: bool) -> None:
             or found.claims[str(folder)]
             or any(str(folder) == live.folder for live in found.sites.values())
         ):
-            found.files[real] = Found(str(path), sha256(path), header, is_engine)
+            found.files[real] = Found(
+                str(path),
+                sha256(path),
+                header,
+                is_engine,
+                sha256(path, header.offset) if header.offset else None,
+            )
     except (InputError, OSError):
         found.files[real] = Found(str(path), None, PlanHeader(), True)
 

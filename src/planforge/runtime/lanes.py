@@ -10,12 +10,15 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any, Sequence, Tuple
 
+import numpy as np
+
 from planforge.runtime.arrays import choose_profile, show_shapes
 from planforge.runtime.buffers import Buffer
 from planforge.runtime.driver import Holdings
 from planforge.runtime.errors import InputError, PlanforgeError
-from planforge.runtime.messages import Shape
+from planforge.runtime.messages import Profile, Shape
 from planforge.runtime.program import Program
+from planforge.runtime.tensors import show_range, show_shape, within
 
 Shapes = Tuple[Shape, ...]
 MOST_ROUTES = 8
@@ -38,11 +41,13 @@ class Lane:
         self._routes: OrderedDict[tuple[int, ...], _Route] = OrderedDict()
         self._addresses: tuple[int, ...] = ()
         self._sized_by_data: dict[str, Any] = {}
+        self._values: dict[str, np.ndarray] = {}
         self.context = program.create_context()
         self.profile = -1
         self.output_shapes: list[Shape | None] = []  # None where it depends on the data
 
-    def bind(self, profile: int, shapes: dict[str, Shape]) -> None:
+    def bind(self, profile: int, shapes: dict[str, Shape], values: dict[str, np.ndarray]) -> None:
+        """`values` are those of the shape inputs, which TensorRT reads from the host."""
         context, log = self.context, self._program.trt.log
         self._gpu.synchronize(self._stream)
         self._forget_graphs()
@@ -50,7 +55,9 @@ class Lane:
             self._addresses = ()
             if not context.set_optimization_profile_async(profile, self._stream):
                 raise PlanforgeError(f"TensorRT cannot switch to profile {profile}:{log.take_errors()}")
-        self.profile = profile
+        self.profile, self._values = profile, values
+        for name, array in values.items():
+            context.set_tensor_address(name, array.ctypes.data)
         # Not `infer_shapes`: where shapes disagree, 8.5 raises from it without the GIL, and crashes.
         errors = log.thread.errors
         try:
@@ -61,8 +68,9 @@ class Lane:
         except ValueError:  # the rank of an invalid shape is -1
             agree = False
         if not agree or log.thread.errors != errors:
+            given = "".join(f", {name} = {array.tolist()}" for name, array in values.items())
             raise InputError(
-                f"The engine cannot take {show_shapes(shapes)}:{log.take_errors()}"
+                f"The engine cannot take {show_shapes(shapes)}{given}:{log.take_errors()}"
                 "Each is in range, so check that the sizes which inputs share are equal."
             )
         for spec, shape in zip(self._program.outputs, self.output_shapes):
@@ -104,7 +112,9 @@ class Lane:
         context, bound = self.context, True
         if addresses != self._addresses:
             bound = all(
-                context.set_tensor_address(*entry) for entry in zip(self._names, addresses) if entry[1]
+                context.set_tensor_address(name, address)
+                for name, address in zip(self._names, addresses)
+                if address and name not in self._values
             )
             self._addresses = addresses if bound else ()
         if not bound or not context.execute_async_v3(self._stream):
@@ -180,17 +190,35 @@ class Lanes:
         self._bound: OrderedDict[Shapes, Lane] = OrderedDict()
 
     def for_shapes(self, shapes: Shapes) -> Lane:
+        """The shape of each input, then the elements of each shape input. Those default to the best."""
         lane = self._bound.get(shapes)
         if lane is not None:
             self._bound.move_to_end(shapes)
             return lane
         named = {spec.name: shape for spec, shape in zip(self._program.inputs, shapes)}
         profile = choose_profile(self._program.profiles, named)
+        values = self._shape_inputs(self._program.profiles[profile], named, shapes[len(named) :])
         lane = self._spare(profile) or self._open()
         self._bound = OrderedDict((key, other) for key, other in self._bound.items() if other is not lane)
-        lane.bind(profile, named)
+        lane.bind(profile, named, values)
         self._bound[shapes] = lane
         return lane
+
+    def _shape_inputs(
+        self, profile: Profile, shapes: dict[str, Shape], given: Shapes
+    ) -> dict[str, np.ndarray]:
+        arrays = {}
+        for place, spec in enumerate(self._program.shape_inputs.values()):
+            allowed = profile[spec.name].values
+            assert allowed
+            elements = given[place] if given else allowed.opt
+            if not within(elements, allowed):
+                raise InputError(
+                    f"Input {spec.name!r} is {show_shape(elements)}, but the engine takes "
+                    f"{show_range(allowed)}."
+                )
+            arrays[spec.name] = np.array(elements, spec.dtype).reshape(shapes[spec.name])
+        return arrays
 
     def _spare(self, profile: int) -> Lane | None:
         if not (self._max_graphs and self._program.trt.shares_profiles):

@@ -60,3 +60,14 @@ def _precision(entry: dict[str, Any]) -> str | None:
 def _narrowest(types: list[str]) -> str | None:
     text = " ".join(types).lower()
     return next((precision for precision, sign in _PRECISIONS.items() if sign.search(text)), None)
+
+
+def why_not_on_dla(layers: Collection[Layer]) -> str | None:
+    """A DLA runs whole stretches as foreign nodes. So does the GPU's compiler, whose layers are Myelin's."""
+    on_dla = (
+        "DLA" in layer.kind.upper() or ("{ForeignNode" in layer.name and layer.kind != "Myelin")
+        for layer in layers
+    )
+    if any(on_dla) or not any(layer.name for layer in layers):
+        return None
+    return "`dla_core` is set, but TensorRT put every layer on the GPU"

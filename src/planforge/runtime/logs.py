@@ -14,6 +14,9 @@ from planforge.runtime.progress import Level, Reporter
 
 MOST_WARNINGS = 50
 PROGRESS_INTERVAL = 0.5  # seconds; a build has thousands of phases that are over at once
+NO_DRIVER = re.compile(r"\[checkMacros[^\n]*?cudaError 35: [^)\n]*\)\)")
+"""With no GPU, TensorRT-RTX adds this to every error, whatever its cause."""
+
 _CHATTER = re.compile(
     r"^(\[(MemUsage|BlockAssignment)|-{8}|Input file|ONNX IR|Opset|Producer|Domain|Model ver|Doc str)"
     r"|^(Total .*Memory|Max Scratch Memory|Compiler backend is used|Detected \d+ inputs|Loaded engine size)"
@@ -57,8 +60,8 @@ class Log:
         """Severities run from 0, an internal error, to 4, the verbose trace."""
         if severity > 3:
             return
-        message = message.strip()
-        if self.thread.quiet or (severity >= 2 and _CHATTER.search(message)):
+        message = NO_DRIVER.sub("", message).strip()
+        if self.thread.quiet or not message or (severity >= 2 and _CHATTER.search(message)):
             self.reporter.log("debug", message)
         elif severity == 3:
             self.reporter.log("info", message)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Dict, Generic, Tuple, TypeVar
+from typing import Dict, Generic, Iterable, Tuple, TypeVar
 
 Reply = TypeVar("Reply")
 Shape = Tuple[int, ...]
@@ -20,6 +20,12 @@ class ShapeRange:
     min: Shape
     opt: Shape
     max: Shape
+    values: ShapeRange | None = None  # of an input's elements, in case they decide other tensors' shapes
+
+    @classmethod
+    def of(cls, ends: Iterable[Iterable[int]]) -> ShapeRange:
+        least, best, most = map(tuple, ends)
+        return cls(least, best, most)
 
 
 Profile = Dict[str, ShapeRange]
@@ -52,6 +58,15 @@ class Fingerprint:
     compute_capability: str | None = None
     jetson: str | None = None
     l4t: str | None = None
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        """TensorRT's major and minor number."""
+        return tuple(int(part) for part in self.tensorrt.split(".")[:2])
+
+    @property
+    def is_jetson(self) -> bool:
+        return bool(self.jetson or self.l4t)
 
 
 @dataclass(frozen=True)
@@ -96,6 +111,7 @@ class CustomOp:
     name: str
     version: str = "1"
     namespace: str = ""
+    domain: str = field(default="", compare=False)  # the node's, which may stand for the namespace
 
 
 TACTIC_SOURCES = ("cublas", "cublas_lt", "cudnn", "edge_mask_convolutions", "jit_convolutions")

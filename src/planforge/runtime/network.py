@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from planforge.runtime.compat import TensorRT
-from planforge.runtime.errors import InputError, PlanforgeError
+from planforge.runtime.errors import BuildError, InputError, ParseError, PlanforgeError
 from planforge.runtime.layers import nodes_in_metadata
 from planforge.runtime.messages import BuilderOptions, Network, Profile, ShapeRange, TensorSpec
 from planforge.runtime.options import apply_options
@@ -56,9 +56,12 @@ class Draft:
 
     def create_profile(self, ranges: Profile) -> Any:
         profile = self.builder.create_optimization_profile()
-        for spec in self.inputs:
+        for index, spec in enumerate(self.inputs):
             allowed = _range_of(spec, ranges)
-            if spec.shape:
+            if self.network.get_input(index).is_shape_tensor:
+                values = _values_of(spec.name, ranges)
+                profile.set_shape_input(spec.name, list(values.min), list(values.opt), list(values.max))
+            elif spec.shape:
                 profile.set_shape(spec.name, allowed.min, allowed.opt, allowed.max)
         return profile
 
@@ -79,7 +82,7 @@ class Draft:
             (remedy for signs, remedy in _REMEDIES.items() if any(sign in errors.lower() for sign in signs)),
             "Try FP32, to tell a fault of the precision from one of the graph, or a newer TensorRT.",
         )
-        return PlanforgeError(f"{trt} could not {purpose}:{errors}{remedy}")
+        return BuildError(f"{trt} could not {purpose}:{errors}{remedy}")
 
 
 def parse(toolkit: Toolkit, source: Network, options: BuilderOptions, strong: bool) -> Draft:
@@ -94,7 +97,10 @@ def parse(toolkit: Toolkit, source: Network, options: BuilderOptions, strong: bo
         trt, [op for op in source.custom_ops if not parser.supports_operator(op.name)], source.plugins
     )
     if options.version_compatible or options.hardware_compatibility:
-        trt.use_native_instance_norm(parser)
+        # 8.6 defaults to a plugin, which a version- or hardware-compatible engine cannot hold.
+        trt.set_parser_flag(parser, "NATIVE_INSTANCENORM")
+    if options.dla_core is not None:
+        trt.set_parser_flag(parser, "ADJUST_FOR_DLA")
     draft = Draft(toolkit, builder, network, config, parser)
     _read_graph(draft, source)
     _refuse_unbuildable(draft)
@@ -115,7 +121,7 @@ def _read_graph(draft: Draft, source: Network) -> None:
         trt, [e.partition(": ")[0] for e in errors if any(f"({op})" in e for op in trt.unbuildable.values())]
     )
     found = "".join(f"\n  {error}" for error in list(errors)[:20]) + "\n" if errors else logged
-    raise InputError(
+    raise ParseError(
         f"{trt} cannot parse the model:{found}Export it without those operators or attributes, "
         "supply them as `plugins`, or use a target with a newer TensorRT."
     )
@@ -140,12 +146,16 @@ def _refuse_unbuildable(draft: Draft) -> None:
     _refuse_sized_by_data(
         trt, [f"node {node_of(trt, layer)!r} ({trt.unbuildable[layer.type.name]})" for layer in layers]
     )
-    for tensor in map(draft.network.get_input, range(draft.network.num_inputs)):
-        if tensor.is_shape_tensor:
-            raise InputError(
-                f"The values of input {tensor.name!r} decide the shapes of other tensors, and a profile "
-                "gives only ranges of shapes. Export the model with that input as a constant."
-            )
+
+
+def _values_of(name: str, ranges: Profile) -> ShapeRange:
+    values = ranges[name].values if name in ranges else None
+    if values is None:
+        raise InputError(
+            f"The values of input {name!r} decide the shapes of other tensors, so TensorRT needs their "
+            f"range. Give whole numbers, or the least, best and greatest, in `inputs.{name}.value`."
+        )
+    return values
 
 
 def _add_profiles(draft: Draft, profiles: tuple[Profile, ...]) -> None:

@@ -61,7 +61,7 @@ def _call_register(library: ctypes.CDLL, name: str, candidates: tuple[str, ...])
 
 
 def require_creators(trt: TensorRT, ops: Iterable[CustomOp], plugins: tuple[Plugin, ...]) -> None:
-    missing = [op for op in ops if not trt.has_creator(op.name, op.version, op.namespace)]
+    missing = [op for op in ops if not trt.has_creator(op)]
     if not missing:
         return
     remedy = (

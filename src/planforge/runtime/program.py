@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from planforge.runtime.compat import TensorRT
 from planforge.runtime.driver import Gpu
@@ -29,8 +28,11 @@ class Program:
             require_dla_core(trt, plan.dla_core, self._runtime.num_DLA_cores)
             self._runtime.DLA_core = plan.dla_core
         started = time.perf_counter()
-        content = np.fromfile(plan.engine, np.uint8, offset=self.header.offset)
-        self.size = content.size
+        with plan.engine.open("rb") as file:
+            file.seek(self.header.offset)
+            # Before 10.13 the binding asks for the buffer without the GIL, which only bytes survive.
+            content = file.read()
+        self.size = len(content)
         self.engine: Any = self._runtime.deserialize_cuda_engine(content) if self.size else None
         if self.engine is None:
             raise self._refusal(plan, self.header)
@@ -38,6 +40,12 @@ class Program:
         self.warm = trt.is_rtx and self._attach_runtime_cache(plan)
         self.load_seconds = time.perf_counter() - started
         self.inputs, self.outputs = self._specs("INPUT"), self._specs("OUTPUT")
+        self.shape_inputs = {
+            index: spec
+            for index, spec in enumerate(self.inputs)
+            if self.engine.is_shape_inference_io(spec.name)
+        }
+        """Those whose values decide the shapes of other tensors, by position. They stay on the host."""
         with trt.log.muted():  # 8.x warns of its own numbering of profiles after the first
             self.profiles = tuple(map(self._profile, range(self.engine.num_optimization_profiles)))
         self.specializes_lazily = trt.is_rtx and any(None in spec.shape for spec in self.inputs)
@@ -87,10 +95,10 @@ class Program:
             place = self.engine.get_tensor_location(spec.name)
             with self.trt.log.muted():  # it warns that it answers for the first profile
                 layout = self.engine.get_tensor_format(spec.name)
-            if (place.name, layout.name) != ("DEVICE", "LINEAR"):
+            if layout.name != "LINEAR" or (place.name != "DEVICE" and spec not in self.shape_inputs.values()):
                 raise InputError(
                     f"Tensor {spec.name!r} is {layout.name} on the {place.name.lower()}, and only "
-                    "LINEAR tensors on the device can be passed. Build without I/O formats or shape inputs."
+                    "LINEAR tensors on the device can be passed. Build without I/O formats."
                 )
 
     def _specs(self, mode: str) -> tuple[TensorSpec, ...]:
@@ -113,7 +121,11 @@ class Program:
                 else [spec.shape] * 3
             )
 
-        return {spec.name: ShapeRange(*map(tuple, shapes(spec))) for spec in self.inputs}
+        profile = {spec.name: ShapeRange.of(shapes(spec)) for spec in self.inputs}
+        for name in (spec.name for spec in self.shape_inputs.values()):
+            values = ShapeRange.of(self.trt.shape_input_range(self.engine, index, name))
+            profile[name] = replace(profile[name], values=values)
+        return profile
 
     def create_context(self) -> Any:
         context = self.trt.create_context(self.engine, self._config)

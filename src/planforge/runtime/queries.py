@@ -70,12 +70,14 @@ def _stack(arrays: list[np.ndarray], shape: Shape) -> np.ndarray:
     return repeat_to(np.concatenate([repeat_to(array, (len(array), *shape[1:])) for array in arrays]), shape)
 
 
-def generated(inputs: Ports, shapes: dict[str, Shape]) -> list[list[Any]]:
+def generated(inputs: Ports, shapes: dict[str, Shape], profile: Profile) -> list[list[Any]]:
     """Floats from 0 to 1. Integers are 0 or 1, which any index, token or mask may be."""
     random = np.random.default_rng(0)
-    return [
-        [
-            np.asarray(random.integers(0, 2, shape) if dtype.kind in "biu" else random.random(shape), dtype)
-            for shape, dtype in zip(shapes.values(), inputs.dtypes)
-        ]
-    ]
+
+    def values(name: str, dtype: np.dtype) -> np.ndarray:
+        shape, allowed = shapes[name], profile[name].values
+        if allowed:
+            return np.reshape(allowed.opt, shape)
+        return random.integers(0, 2, shape) if dtype.kind in "biu" else random.random(shape)
+
+    return [[np.asarray(values(name, dtype), dtype) for name, dtype in zip(inputs.names, inputs.dtypes)]]

@@ -13,7 +13,7 @@ from planforge.runtime.arrays import Array, DeviceArray, Ports
 from planforge.runtime.buffers import Buffer
 from planforge.runtime.compat import TensorRT
 from planforge.runtime.driver import Gpu, Holdings
-from planforge.runtime.errors import PlanforgeError
+from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.lanes import Lane, Lanes
 from planforge.runtime.messages import Plan, Shape
 from planforge.runtime.program import Program
@@ -109,7 +109,13 @@ class Runner:
         self._lock.release()
 
     def lane(self, arrays: Sequence[Array]) -> Lane:
-        return self.lanes.for_shapes(tuple([array.shape for array in arrays]))
+        shapes = [array.shape for array in arrays]
+        for index, spec in self.program.shape_inputs.items():
+            array = arrays[index]
+            if isinstance(array, DeviceArray):
+                raise InputError(f"Input {spec.name!r} decides shapes, so it must be an array on the host.")
+            shapes.append(tuple(array.ravel().tolist()))
+        return self.lanes.for_shapes(tuple(shapes))
 
     def call(self, given: Any, out: Mapping[str, Any] | None, copy: bool) -> list[Any]:
         """One query on one stream, which spares it the events."""

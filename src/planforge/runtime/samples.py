@@ -39,7 +39,7 @@ class Normalisation:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
 
-    def apply(self, pixels: NDArray[np.uint8]) -> NDArray[Any]:
+    def apply(self, pixels: NDArray[Any]) -> NDArray[Any]:
         # Each step is one correctly rounded float32 operation, so every machine gets the same bits.
         per_channel = (-1,) + (1,) * (-self.axis - 1)
         values = pixels.astype(np.float32, order="C")
@@ -51,9 +51,9 @@ class Normalisation:
 
 @dataclass(frozen=True)
 class Pixels:
-    """An input that is still 8-bit pixels, at a quarter of its size as floats."""
+    """An input that is still pixels: with 8 bits, a quarter of its size as floats."""
 
-    data: NDArray[np.uint8]
+    data: NDArray[Any]
     normalisation: Normalisation
 
 

@@ -99,8 +99,9 @@ class Failed:
         return cls(kind.__name__, str(error))
 
     def error(self) -> errors.PlanforgeError:
-        kinds = {kind.__name__: kind for kind in errors.PlanforgeError.__subclasses__()}
-        return kinds.get(self.kind, errors.PlanforgeError)(self.message)
+        kinds = {name: kind for name, kind in vars(errors).items() if isinstance(kind, type)}
+        error: errors.PlanforgeError = kinds.get(self.kind, errors.PlanforgeError)(self.message)
+        return error
 
 
 @dataclass(frozen=True)

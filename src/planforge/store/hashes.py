@@ -1,6 +1,8 @@
 """File digests, remembered by inode, size and times so that an unchanged file is read once."""
 
+import errno
 import os
+import stat
 import time
 from dataclasses import dataclass
 
@@ -33,11 +35,15 @@ class Hashes:
 
     def __init__(self, notes: Notes) -> None:
         self._notes = notes
-        self._known: dict[str, list[str]] = notes.get("hashes") or {}
+        self._known = notes.read("hashes", dict[str, tuple[str, str]]) or {}
         self._learnt = False
 
     def hash(self, path: str) -> HashedFile:
         status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device need never end
+            raise OSError(
+                errno.EINVAL, "Is a directory" if stat.S_ISDIR(status.st_mode) else "Not a regular file"
+            )
         stamp = _stamp(status)
         known = self._known.get(path)
         if known and known[0] == stamp:
@@ -45,7 +51,7 @@ class Hashes:
         settled = time.time_ns() - status.st_ctime_ns > _CLOCK_TICK_NS
         digest = sha256(path)
         if settled:
-            self._known[path] = [stamp, digest]
+            self._known[path] = stamp, digest
             self._learnt = True
         return HashedFile(path, digest, stamp)
 

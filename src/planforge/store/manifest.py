@@ -12,6 +12,10 @@ Kind = Literal[
 ]
 
 
+CANDIDATE = "candidate:"
+"""Starts the role of a parent that a step turned to as it ran."""
+
+
 def timestamp() -> str:
     """Now, in a form that sorts as text."""
     return datetime.now(UTC).isoformat(timespec="microseconds")
@@ -63,6 +67,16 @@ class Manifest:
     @cached_property
     def id(self) -> str:
         return digest_of(self)
+
+    @property
+    def needed(self) -> set[str]:
+        """The roles of the parents that its key covers."""
+        return {role for role in self.parents if not role.startswith(CANDIDATE)}
+
+    @property
+    def graph_id(self) -> str:
+        """For an engine, the manifest of the graph that was built."""
+        return self.parents.get(CANDIDATE + self.facts.get("typing", ""), self.parents["graph"])
 
     @classmethod
     def from_record(cls, record_id: str, record: dict[str, Any]) -> "Manifest":

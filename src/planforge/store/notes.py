@@ -2,11 +2,17 @@
 
 import json
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
 
 from planforge.runtime.files import write_atomically
 from planforge.store.documents import encode
+
+Value = TypeVar("Value")
+_adapter = cache(TypeAdapter)
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,13 @@ class Notes:
         try:
             return json.loads(self._path(name).read_bytes())
         except (FileNotFoundError, ValueError):
+            return None
+
+    def read(self, name: str, kind: type[Value]) -> Value | None:
+        """One that parses may still not be what was written."""
+        try:
+            return _adapter(kind).validate_json(self._path(name).read_bytes())  # type: ignore[no-any-return,arg-type]
+        except (FileNotFoundError, ValidationError):
             return None
 
     def put(self, name: str, value: Any) -> None:

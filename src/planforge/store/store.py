@@ -2,9 +2,10 @@
 
 import fcntl
 import json
+import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -102,7 +103,7 @@ class Store:
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """A folder on the store's file system. While any is open, nothing is collected."""
-        with self._locked(fcntl.LOCK_SH):
+        with self.reading():
             self.scratch_root.mkdir(exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self.scratch_root) as folder:
                 yield Path(folder)
@@ -110,6 +111,16 @@ class Store:
     @property
     def scratch_root(self) -> Path:
         return self.root / "tmp"
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Keep `gc` away. It writes nothing, so it suits a backup too."""
+        with self._locked(fcntl.LOCK_SH):
+            yield
+
+    @property
+    def is_writable(self) -> bool:
+        return os.access(self.root, os.W_OK)
 
     @contextmanager
     def alone(self) -> Iterator[None]:
@@ -122,8 +133,10 @@ class Store:
 
     @contextmanager
     def _locked(self, mode: int) -> Iterator[None]:
-        with (self.root / "lock").open("a+") as file:
-            fcntl.flock(file, mode)
+        path, is_writable = self.root / "lock", self.is_writable
+        with ExitStack() as held:
+            if is_writable or path.exists():
+                fcntl.flock(held.enter_context(path.open("a+" if is_writable else "r")), mode)
             yield
 
     def _makers(self, digest: str) -> Path:

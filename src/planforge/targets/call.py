@@ -6,7 +6,7 @@ from typing import Any
 
 from planforge.runtime import codec, transfer, wire
 from planforge.runtime.errors import InputError, PlanforgeError
-from planforge.runtime.messages import Probe, Request
+from planforge.runtime.messages import Plugin, Probe, Request
 from planforge.runtime.progress import Reporter
 from planforge.runtime.stamp import Survey
 from planforge.targets import failures
@@ -35,7 +35,8 @@ class Call:
         reply = self._collect(self._done.reply, link) if self._done else None
         link.hang_up()
         if isinstance(outcome, wire.Died):
-            raise failures.died(self._target, outcome.status, outcome.last_words)
+            plugins = bool(codec.find(self._request, Plugin))
+            raise failures.died(self._target, outcome.status, outcome.last_words, plugins)
         if isinstance(outcome, wire.Failed):
             raise wire.Failed(outcome.kind, self._in_our_names(outcome.message)).error()
         return reply

@@ -3,7 +3,7 @@
 import signal
 import textwrap
 
-from planforge.runtime.errors import InputError, PlanforgeError
+from planforge.runtime.errors import CrashError, InputError, PlanforgeError
 from planforge.targets import ssh
 from planforge.targets.settings import Connection
 from planforge.targets.shell import interpreter
@@ -12,7 +12,7 @@ CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.
 CANNOT_RUN = (126, 127)
 
 
-def died(target: str, status: int, last_words: str) -> PlanforgeError:
+def died(target: str, status: int, last_words: str, plugins: bool = False) -> PlanforgeError:
     """`status` is an exit status or a negated signal. Shells and containers report a signal as 128 + n."""
     number = -status if status < 0 else status - 128
     if number == signal.SIGKILL:
@@ -21,9 +21,15 @@ def died(target: str, status: int, last_words: str) -> PlanforgeError:
             "workspace for this target, or stop other programs on the device."
         )
     elif number in CRASHES:
-        reason = (
-            f"crashed with {signal.Signals(number).name} in native code: TensorRT, CUDA or a plugin. Check "
-            "that each plugin was compiled for this TensorRT, and that `planforge doctor` passes."
+        suspect = (
+            "TensorRT, CUDA or a plugin. Check that each plugin was compiled for this TensorRT"
+            if plugins
+            else "TensorRT or CUDA. Check that the model works at the least and greatest shapes that it "
+            "was given"
+        )
+        return CrashError(
+            f"The worker of target {target} crashed with {signal.Signals(number).name} in native code: "
+            f"{suspect}, and that `planforge doctor` passes.{_quoted(last_words)}"
         )
     elif 0 < number < signal.NSIG:
         reason = f"was stopped by signal {number} ({signal.strsignal(number)}). Try again."

@@ -69,6 +69,9 @@ class INetworkDefinition(Behaviour):
         self.inputs, self.outputs = (
             [tensors[v.name] for v in values] for values in (graph.input, graph.output)
         )
+        for node in graph.node:
+            if node.op_type == "ConstantOfShape" and node.input[0] in tensors:
+                tensors[node.input[0]].is_shape_tensor = True
         self.layers = [ILayer(world, node, tensors) for node in graph.node]
         self.num_inputs, self.num_outputs, self.num_layers = map(
             len, (self.inputs, self.outputs, self.layers)
@@ -93,10 +96,11 @@ class OnnxParser(Behaviour):
 
     def parse_from_file(self, path):
         model, creators = onnx.load(path), {creator.name for creator in self._world.creators()}
+        refused = self._world.refuses_node
         errors = [
             ParserError(index, node)
             for index, node in enumerate(model.graph.node)
-            if not _parses(node.op_type) and node.op_type not in creators
+            if refused(node, self._network) or (not _parses(node.op_type) and node.op_type not in creators)
         ]
         self.num_errors, self.get_error = len(errors), errors.__getitem__
         self._network.load(self._world, model)
@@ -104,7 +108,7 @@ class OnnxParser(Behaviour):
 
 
 def _parses(op_type):
-    return onnx.defs.has(op_type) and op_type not in UNSUPPORTED
+    return (onnx.defs.has(op_type) and op_type not in UNSUPPORTED) or op_type == "TRT_Scale"
 
 
 class IOptimizationProfile(Behaviour):
@@ -113,6 +117,9 @@ class IOptimizationProfile(Behaviour):
 
     def set_shape(self, name, *shapes):
         self.shapes[name] = shapes
+
+    def set_shape_input(self, name, *values):
+        self.shapes[f"values of {name}"] = values
 
 
 class ITimingCache(Behaviour):
@@ -125,7 +132,7 @@ class ITimingCache(Behaviour):
 
 class IBuilderConfig(Behaviour):
     builder_optimization_level, max_aux_streams, avg_timing_iterations = 3, -1, 1
-    int8_calibrator = progress_monitor = algorithm_selector = timings = calibration_profile = None
+    int8_calibrator = progress_monitor = algorithm_selector = timings = calibration_profile = DLA_core = None
 
     def __init__(self, world):
         self._world = world
@@ -177,12 +184,16 @@ class Builder(Behaviour):
         quantized = any(layer.type.name == "QUANTIZE" for layer in network.layers)
         if quantized and world.api.major == 8 and "OBEY_PRECISION_CONSTRAINTS" in config.named_flags:
             return world.fail("filterQDQFormats: Assertion !n->candidateRequirements.empty() failed")
+        if network.strong in world.failing_typings:
+            return world.fail("Could not infer output types for operation: dequantize")
         if world.build_error or self._is_called_off(config):
             return world.fail(world.build_error or "The build was cancelled")
         world.optimised += 1
         if config.timings:
             config.timings.content = world.timings
-        settings = json.dumps({"profiles": config.profiles, "half": "FP16" in config.named_flags}).encode()
+        on_dla = config.DLA_core is not None and world.dla_takes_layers
+        settings = {"profiles": config.profiles, "half": "FP16" in config.named_flags, "dla": on_dla}
+        settings = json.dumps(settings).encode()
         return memoryview(
             world.header + struct.pack("<I", len(settings)) + settings + network.model.SerializeToString()
         )

@@ -1,5 +1,6 @@
 """The runtime's side of the stand-in TensorRT. ONNX Runtime does the arithmetic, on the stand-in device."""
 
+import ctypes
 import json
 import struct
 import weakref
@@ -23,6 +24,8 @@ class Runtime(Behaviour):
 
     def deserialize_cuda_engine(self, plan):
         self._world.device.require_context()
+        if [10, 0] <= self._world.release[:2] <= [10, 12]:
+            assert type(plan) is bytes, "segmentation fault: the buffer is asked for without the GIL"
         plan = bytes(plan)
         if not plan.startswith(self._world.header):
             return self._world.fail("Serialization assertion magicTagRead == kMAGIC_TAG failed")
@@ -55,7 +58,14 @@ class ICudaEngine(Behaviour):
         self.get_tensor_name = list(tensors).__getitem__
         self.get_tensor_dtype = lambda name: tensors[name].dtype
         self.get_tensor_shape = lambda name: tensors[name].shape
-        self.get_tensor_location = lambda name: world.enum("TensorLocation", "DEVICE")
+        self.is_shape_inference_io = lambda name: tensors[name].is_shape_tensor
+        self.get_tensor_location = lambda name: world.enum(
+            "TensorLocation", "HOST" if tensors[name].is_shape_tensor else "DEVICE"
+        )
+        self.get_tensor_profile_values = self.get_profile_shape_input = lambda index, name: self.profiles[
+            index
+        ][f"values of {name}"]
+        self._dla = settings["dla"]
         self.get_tensor_format = lambda name: world.enum("TensorFormat", world.tensor_format)
 
     def get_tensor_mode(self, name):
@@ -67,6 +77,8 @@ class ICudaEngine(Behaviour):
         return self.profiles[index][name]
 
     def create_engine_inspector(self):
+        if self._dla:
+            return EngineInspector([{"Name": "{ForeignNode[conv...relu]}", "LayerType": "DLA"}])
         described = {
             "LayerType": "Convolution",
             "Inputs": [{"Format/Datatype": "Half" if self._half else "Float"}],
@@ -106,7 +118,8 @@ class IExecutionContext(Behaviour):
         return True
 
     def set_input_shape(self, name, shape):
-        least, _, most = self._engine.profiles[self.active_optimization_profile].get(name, [()] * 3)
+        fixed = [self._engine.tensors[name].shape] * 3
+        least, _, most = self._engine.profiles[self.active_optimization_profile].get(name, fixed)
         self._shapes = {**self._shapes, name: shape}
         return all(a <= size <= b for a, size, b in zip(least, shape, most, strict=True))
 
@@ -126,6 +139,9 @@ class IExecutionContext(Behaviour):
                 if dimension and sizes.setdefault(dimension, size) != size:
                     self._world.fail(f"Dimensions with name {dimension} must be equal")
                     return self._engine.tensors[name].shape
+            if tensor.is_shape_tensor:
+                values = _on_host(tensor, self._addresses[tensor.name]).tolist()
+                sizes |= {f"{tensor.name}_{index}": size for index, size in enumerate(values)}
         tensor = self._engine.tensors[name]
         return tuple(sizes.get(tensor.get_dimension_name(i), size) for i, size in enumerate(tensor.shape))
 
@@ -149,10 +165,19 @@ class IExecutionContext(Behaviour):
         return True
 
 
+def _on_host(tensor, address):
+    return np.frombuffer(
+        ctypes.string_at(address, tensor.shape[0] * numpy_type(tensor).itemsize), numpy_type(tensor)
+    )
+
+
 def _compute(engine, shapes, addresses, allocators):
     device, wanted = engine.world.device, {value.name: value.type for value in engine.session.get_inputs()}
     feed = {
-        t.name: device.view(addresses[t.name], shapes[t.name], numpy_type(t)) for t in engine.network.inputs
+        t.name: _on_host(t, addresses[t.name])
+        if t.is_shape_tensor
+        else device.view(addresses[t.name], shapes[t.name], numpy_type(t))
+        for t in engine.network.inputs
     }
     feed = {
         name: array.astype(np.int64) if "int64" in wanted[name] else array for name, array in feed.items()

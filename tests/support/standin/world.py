@@ -34,8 +34,8 @@ class IPluginRegistry(Behaviour):
         self.load_library = lambda path: world.registered.append(creator("CostVolume", v3=True))
 
 
-def creator(name, version="1", v3=False):
-    return SimpleNamespace(name=name, plugin_version=version, plugin_namespace="", v3=v3)
+def creator(name, version="1", v3=False, namespace=""):
+    return SimpleNamespace(name=name, plugin_version=version, plugin_namespace=namespace, v3=v3)
 
 
 def _find(creators, identity):
@@ -47,7 +47,7 @@ class World:
 
     dla_cores, build_error, capturable, tensor_format, registration_flag = 0, None, True, "LINEAR", None
     network = config = logger = None
-    optimised = 0
+    optimised, dla_takes_layers, failing_typings = 0, True, ()
 
     def __init__(self, api):
         self.api, self.device = api, Device()
@@ -62,6 +62,14 @@ class World:
 
     def fail(self, message):
         self.logger.log(1, message)
+
+    def refuses_node(self, node, network):
+        """What the parsers of 10.0 to 10.8 refuse, beyond ops that they lack."""
+        if not [10, 0] <= self.release[:2] < [10, 9]:
+            return False
+        if node.op_type == "ScatterND":
+            return any(attribute.name == "reduction" for attribute in node.attribute)
+        return node.op_type == "GroupNormalization"
 
     def cache_header(self, algorithm):
         major, minor, patch, _ = self.release

@@ -1,0 +1,53 @@
+"""The modules beside a user's Python file that it imports."""
+
+import ast
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+def modules_beside(file: Path) -> list[Path]:
+    """Those that its `import` statements lead to, directly or not. They belong in a key as it does."""
+    found = [file]
+    for path in found:  # grows as it is walked
+        for name in _imported(path, file.parent):
+            parts = name.split(".")
+            stems = [file.parent.joinpath(*parts[:depth]) for depth in range(1, len(parts) + 1)]
+            modules = [each for stem in stems for each in (stem / "__init__.py", Path(f"{stem}.py"))]
+            found += [module for module in modules if module not in found and module.is_file()]
+    return sorted(found[1:])
+
+
+@contextmanager
+def importing_beside(file: Path) -> Iterator[None]:
+    """Let a file import its neighbours as a script does. No bytecode is left, which could outlive an edit."""
+    folder, before = str(file.parent), sys.dont_write_bytecode
+    sys.path.insert(0, folder)
+    sys.dont_write_bytecode = True
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = before
+        sys.path.remove(folder)
+
+
+def forget_modules_beside(file: Path) -> None:
+    """They may have been edited since, or be another folder's under the same names."""
+    for module in modules_beside(file):
+        sys.modules.pop(
+            ".".join(module.relative_to(file.parent).with_suffix("").parts).removesuffix(".__init__"), None
+        )
+    sys.path_importer_cache.pop(str(file.parent), None)
+
+
+def _imported(path: Path, home: Path) -> Iterator[str]:
+    with suppress(OSError, SyntaxError, ValueError):  # told when it is loaded
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                package = path.relative_to(home).parts[: -node.level] if node.level else ()
+                yield from (
+                    ".".join(filter(None, (*package, node.module, alias.name))) for alias in node.names
+                )

@@ -1,0 +1,47 @@
+"""Trying guessed ranges on the model, since TensorRT may crash on shapes that a model cannot take."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from planforge.datasets.generated import generate
+from planforge.graph.files import load
+from planforge.graph.session import Session, SessionError
+from planforge.graph.signature import Signature
+from planforge.oneshot.scratch import Section
+from planforge.project.guesses import Extent
+from planforge.project.model import Shapes
+from planforge.project.profiles import model_inputs, resolve_profiles
+from planforge.runtime.errors import InputError
+
+
+def narrowed(onnx: Path, signature: Signature, shapes: Shapes, guessed: Collection[str]) -> Section:
+    """The profile with each guessed end moved toward the best size, until ONNX Runtime can run the model."""
+    extents: dict[str, Extent] = dict(shapes.profiles[0])
+    try:
+        session = Session(load(onnx))
+    except SessionError:  # only the target can tell
+        return extents
+
+    def failure(sizes: dict[str, int]) -> SessionError | None:
+        fixed = {name: (sizes.get(name, best),) * 3 for name, (_, best, _) in extents.items()}
+        at = shapes.model_copy(update={"profiles": (fixed,)})
+        try:
+            session.run(generate(model_inputs(signature, at, resolve_profiles(signature, at)), 1)[0])
+        except SessionError as error:
+            return error
+        return None
+
+    if error := failure({}):
+        sizes = ", ".join(f"{name} = {extents[name][1]}" for name in guessed)
+        raise InputError(
+            f"{onnx} does not run with the guessed {sizes}. Give the real sizes with --dim or --shape. "
+            f"{error}"
+        )
+    for name in guessed:
+        least, best, most = extents[name]
+        while least < best and failure({name: least}):
+            least = min(2 * least, best)
+        while most > best and failure({name: most}):
+            most = max(most // 2, best)
+        extents[name] = least, best, most
+    return extents
