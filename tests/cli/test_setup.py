@@ -59,6 +59,6 @@ def test_init_finds_the_one_height_that_a_text_recogniser_takes(tmp_path):
     )
     net.op("Squeeze", strip, [2], out="y")
     model = models.write_model(net.model(y=[1, 3, "width"]), tmp_path / "ocr.onnx")
-    assert "It does take x [1, 3, 48, 128]" in planforge("convert", model).stderr
+    assert "It does take x [1, 3, 48, 640]" in planforge("convert", model).stderr
     assert planforge("init", model, "-p", tmp_path).status == 0
     assert "height: [48, 48, 48]" in (tmp_path / "planforge.yaml").read_text()

@@ -46,3 +46,13 @@ def test_the_seed_decides_the_values():
     first, again, other = (generate(TOKENS, 1, seed)[0]["input_ids"] for seed in (1, 1, 2))
     assert np.array_equal(first, again)
     assert not np.array_equal(first, other)
+
+
+def test_a_far_greatest_shape_is_tried_one_side_at_a_time():
+    feeds = generate([ranged("input_ids", "int64", (1, 2), (1, 128), (32, 512))], 5)
+    assert [feed["input_ids"].shape for feed in feeds] == [(1, 128), (1, 2), (1, 512), (32, 128), (1, 128)]
+
+
+def test_rates_and_bytes_get_likely_values():
+    (feed,) = generate([ranged("sr", "int64", (), (), ()), ranged("raw", "uint8", (900,), (900,), (900,))], 1)
+    assert (feed["sr"], feed["raw"].max() > 200) == (16000, True)

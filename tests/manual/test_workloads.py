@@ -176,7 +176,7 @@ def test_the_transformer_on_samples_of_every_length(gpu_target):  # noqa: F811
     folder.content["models"]["ner"]["validation"] = {"dataset": "tokens"}
     folder.save()
     accuracy = facts_of(folder)["ner"]
-    assert (accuracy["basis"], accuracy["samples"]) == ("measured", 4)
+    assert (accuracy["basis"], accuracy["samples"]) == ("measured", 1 + 1 + 3 + 32)
 
 
 def test_convert_starts_from_the_timing_cache_beside_the_engine(gpu_target):  # noqa: F811

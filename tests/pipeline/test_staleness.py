@@ -175,3 +175,31 @@ def test_force_builds_again_only_what_was_chosen(built):
     after = built.statuses()
     assert [name for name in before if after[name].engine.id != before[name]] == [FP16]
     assert [status.due for status in after.values()] == [[], [], []]
+
+
+def test_a_default_that_is_written_out_stales_nothing(built):
+    image = {"mean": [0, 0, 0], "std": [1, 1, 1], "scale": 255}
+    built.content["models"]["net"] |= {
+        "inputs": {"images": {"image": image}},
+        "tf32": True,
+        "typing": "strong",
+    }
+    built.save()
+    assert {result.action for result in built.build().values()} == {"reused"}
+
+
+def test_an_upgrade_stales_only_what_its_fault_spoiled_and_says_so(project, monkeypatch):
+    net = models.Builder()
+    net.op("Softmax", net.input("x", [2, 4]), out="y")
+    project.write_model(net.model(y=[2, 4]))
+    project.content["models"]["net"] = {"onnx": "net.onnx", "variants": ["fp32", "fp16"]}
+    project.save()
+    with monkeypatch.context() as earlier:
+        earlier.setattr("planforge.pipeline.revisions.of_graph", lambda *_: ())
+        earlier.setattr("planforge.pipeline.runner.__version__", "0.1.0")
+        project.build()
+    assert stale(project) == {
+        "net/fp16/desktop": [
+            "an upgrade of planforge changed the graph: inputs that must stay exact are kept in FP32"
+        ]
+    }

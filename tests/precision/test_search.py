@@ -9,9 +9,10 @@ from planforge.accuracy.settings import AccuracySettings
 from planforge.graph.files import to_bytes
 from planforge.precision import tuning
 from planforge.precision.convert import Recipe, Source, convert
+from planforge.precision.costs import Costs
 from planforge.precision.ranking import Suspect, fewest, rank
 from planforge.precision.search import HEADROOM_DB, fit
-from planforge.precision.trials import Trials
+from planforge.precision.trials import Effort, Trials
 from planforge.runtime.progress import Reporter
 from tests.precision.helpers import (
     STRONG,
@@ -199,3 +200,8 @@ def test_more_headroom_lifts_more():
         for room in (0, 30)
     )
     assert len(near.summary.lifted) == 0 < len(far.summary.lifted)
+
+
+def test_the_estimate_of_work_counts_nodes():
+    small, many = (Effort.of(Costs({}, 1000, 1000, 1000, nodes)) for nodes in (30, 3000))
+    assert many.trials(60, 8) < 30 < 250 < small.trials(60, 8)

@@ -9,10 +9,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from pydantic import create_model
 
+from planforge.accuracy.settings import AccuracySettings
+from planforge.datasets.settings import ImageSettings
+from planforge.pipeline import keys
 from planforge.pipeline.devices import Devices
 from planforge.pipeline.planner import Planner
 from planforge.pipeline.step import with_ancestors
+from planforge.precision.settings import KeepFp32
 from planforge.project.loader import load_project
 from planforge.project.specs import engine_specs
 from planforge.runtime.messages import Abilities, Device, Fingerprint
@@ -74,15 +79,23 @@ def project_file(tmp_path, monkeypatch):
 
 def key_lines(project_file):
     """Each step is taken to have made one file, named by its own key."""
-    planner, keys = Planner(load_project(project_file)), {}
+    planner, found = Planner(load_project(project_file)), {}
     engines = map(planner.engine, engine_specs(planner.project))
     last = [step for steps in engines for step in (steps.accuracy, steps.benchmark)]
     for step in with_ancestors(*last, planner.model("bare").baseline):
-        keys[step] = step.key(
-            {role: SimpleNamespace(outputs={"file": keys[need]}) for role, need in step.needs.items()}
+        found[step] = step.key(
+            {role: SimpleNamespace(outputs={"file": found[need]}) for role, need in step.needs.items()}
         )
-    return sorted({f"{step.slot}: {key[:16]}" for step, key in keys.items()})
+    return sorted({f"{step.slot}: {key[:16]}" for step, key in found.items()})
 
 
 def test_every_key_is_the_one_on_record(project_file):
     assert key_lines(project_file) == (HERE / "keys.txt").read_text().splitlines()
+
+
+@pytest.mark.parametrize("section", [AccuracySettings, ImageSettings, KeepFp32])
+def test_a_new_setting_counts_only_away_from_its_default(section, monkeypatch):
+    later = create_model("Later", __base__=section, novelty=(int | None, None))
+    monkeypatch.setitem(keys._ALWAYS_WRITTEN, later, keys._ALWAYS_WRITTEN[section])
+    assert keys.keyed(later()) == keys.keyed(section())
+    assert keys.keyed(later(novelty=1)) == keys.keyed(section()) | {"novelty": 1}

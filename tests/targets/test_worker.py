@@ -55,7 +55,9 @@ def test_status_137_suggests_a_smaller_workspace_and_is_not_retried(anywhere, st
 
 
 def test_a_crash_is_named_with_its_last_words(local, stunts):
-    with pytest.raises(PlanforgeError, match=r"(?s)crashed with SIGABRT.*plugin.*last words.*stunts\.py"):
+    with pytest.raises(
+        PlanforgeError, match=r"(?s)crashed with SIGABRT.*TensorRT or CUDA.*last words.*stunts\.py"
+    ):
         local().ask(stunts.Die(int(signal.SIGABRT)))
 
 

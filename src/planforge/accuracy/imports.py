@@ -35,9 +35,9 @@ def importing_beside(file: Path) -> Iterator[None]:
 def forget_modules_beside(file: Path) -> None:
     """They may have been edited since, or be another folder's under the same names."""
     for module in modules_beside(file):
-        sys.modules.pop(
-            ".".join(module.relative_to(file.parent).with_suffix("").parts).removesuffix(".__init__"), None
-        )
+        parts = module.relative_to(file.parent).with_suffix("").parts
+        for depth in range(len(parts)):
+            sys.modules.pop(".".join(parts[: depth + 1]), None)
     sys.path_importer_cache.pop(str(file.parent), None)
 
 

@@ -14,6 +14,8 @@ from planforge.runtime.errors import InputError
 NO_BF16 = {"DeformConv", "GridSample", "NonMaxSuppression"}
 """Early releases of TensorRT 10 have no BF16 form of these."""
 
+RECURRENT = ("GRU", "LSTM", "RNN")
+
 _UINT8 = ir.DataType.UINT8
 _MOVES = {"Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
 _SEQUENCE_MAKERS = ("SequenceConstruct", "SplitToSequence")
@@ -55,7 +57,7 @@ def require_unrolled(model: ir.Model) -> None:
 
 def has_lengths(node: ir.Node) -> bool:
     """For these the parser adds FP32 constants of its own, whatever the layer's type."""
-    return node.op_type in ("GRU", "LSTM", "RNN") and operand(node, 4) is not None
+    return node.op_type in RECURRENT and operand(node, 4) is not None
 
 
 def dequantized(node: ir.Node) -> np.ndarray | None:

@@ -5,13 +5,16 @@ from pathlib import Path
 
 from planforge.datasets.generated import generate
 from planforge.graph.files import load
+from planforge.graph.prepare import prepare
 from planforge.graph.session import Session, SessionError
+from planforge.graph.shapes import fix_shapes
 from planforge.graph.signature import Signature
 from planforge.oneshot.scratch import Section
 from planforge.project.guesses import Extent
 from planforge.project.model import Shapes
 from planforge.project.profiles import model_inputs, resolve_profiles
 from planforge.runtime.errors import InputError
+from planforge.runtime.messages import Profile
 
 
 def narrowed(onnx: Path, signature: Signature, shapes: Shapes, guessed: Collection[str]) -> Section:
@@ -22,16 +25,19 @@ def narrowed(onnx: Path, signature: Signature, shapes: Shapes, guessed: Collecti
     except SessionError:  # only the target can tell
         return extents
 
-    def failure(sizes: dict[str, int]) -> SessionError | None:
+    def profiles_at(sizes: dict[str, int]) -> tuple[Profile, ...]:
         fixed = {name: (sizes.get(name, best),) * 3 for name, (_, best, _) in extents.items()}
-        at = shapes.model_copy(update={"profiles": (fixed,)})
+        return resolve_profiles(signature, shapes.model_copy(update={"profiles": (fixed,)}))
+
+    def failure(sizes: dict[str, int]) -> SessionError | None:
         try:
-            session.run(generate(model_inputs(signature, at, resolve_profiles(signature, at)), 1)[0])
+            session.run(generate(model_inputs(signature, shapes, profiles_at(sizes)), 1)[0])
         except SessionError as error:
             return error
         return None
 
     if error := failure({}):
+        fix_shapes(prepare(load(onnx)), profiles_at({}))  # which may know of sizes that do fit
         sizes = ", ".join(f"{name} = {extents[name][1]}" for name in guessed)
         raise InputError(
             f"{onnx} does not run with the guessed {sizes}. Give the real sizes with --dim or --shape. "

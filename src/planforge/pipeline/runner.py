@@ -162,7 +162,7 @@ def _explaining_shortages(root: Path) -> Iterator[None]:
         yield
     except MemoryError as error:
         raise PlanforgeError(
-            f"This machine ran out of memory ({error}). Give the model's inputs smaller shapes."
+            f"This machine ran out of memory ({error!r}). Give the model's inputs smaller shapes."
         ) from None
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

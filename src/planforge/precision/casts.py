@@ -7,8 +7,9 @@ import onnx_ir as ir
 
 from planforge.graph import edit
 from planforge.graph.nodes import constant, is_standard, opset_of, required, schema, subgraphs
+from planforge.graph.quirks import RECURRENT
 from planforge.precision.editor import Editor
-from planforge.precision.ops import FLOAT, HALVES, float_inputs, float_outputs, is_float, name_of
+from planforge.precision.ops import FLOAT, HALVES, float_inputs, float_outputs, is_float, made_by, name_of
 
 ANY_TYPE = {"Cast", "Shape", "Size"}
 """These take whichever type their input comes in."""
@@ -62,6 +63,18 @@ def drop_idle_casts(model: ir.Model) -> None:
             elif source.dtype == result.dtype and producer and _is_inner(source, node):
                 edit.replace(node, [source])
     Editor(model).sweep()
+
+
+def part_casts_from_recurrences(model: ir.Model) -> None:
+    """TensorRT-RTX 1.7's compiler fails on a widening Cast that feeds a recurrent layer.
+
+    Adding 0 parts them.
+    """
+    editor = Editor(model)
+    for node in list(model.graph.all_nodes()):
+        if node.op_type in RECURRENT and (data := required(node)).dtype == FLOAT and made_by(data) == "Cast":
+            zero = editor.constant(data, "zero", np.zeros((), np.float32))
+            node.replace_input_with(0, editor.apply("Add", [data, zero], FLOAT, "parted"))
 
 
 def _is_inner(value: ir.Value, reader: ir.Node) -> bool:

@@ -111,6 +111,7 @@ class Source:
             return Converted(model, flags_and_pins(model, plan, recipe.floats, by_cache), ranges, summary)
         casts.retype(model, dict.fromkeys(plan.lowered, ops.DTYPES[recipe.floats]))
         casts.drop_idle_casts(model)
+        casts.part_casts_from_recurrences(model)
         return Converted(model, Typing(strong=True), None, summary)
 
 

@@ -94,7 +94,7 @@ class Api:
             return isinstance(value, self.enums.get(kind) or self.callbacks[kind])
         if kind in self.classes:
             return type(value).__name__ == kind
-        if kind == "Dims":
+        if kind == "Dims" or kind.endswith(("List[int]", "Sequence[typing.SupportsInt]")):
             return isinstance(value, tuple | list) and all(isinstance(size, int) for size in value)
         if kind.lower().endswith("buffer"):
             return not isinstance(value, str) and memoryview(value).contiguous
