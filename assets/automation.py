@@ -17,12 +17,12 @@ from dagster._core.remote_origin import GrpcServerCodeLocationOrigin
 from planforge.assets.history import RunHistory
 from planforge.assets.models import calibration_targets
 from planforge.assets.requests import BUILD_JOB, run_requests
-from planforge.pipeline.agenda import Agenda, ask_devices
-from planforge.pipeline.planner import Planner
+from planforge.planning.planner import Planner
 from planforge.project.automation import ScheduleSettings
 from planforge.project.loader import load_project
 from planforge.project.schema import Project
 from planforge.runtime.errors import PlanforgeError
+from planforge.scheduling.agenda import Agenda, ask_devices
 from planforge.store.store import Store
 
 SCHEDULE, WATCH, FOLLOW_UP = "rebuild", "watch", "follow_up"

@@ -11,8 +11,8 @@ from planforge.assets.models import model_assets
 from planforge.assets.shipping import shipping_definitions
 from planforge.assets.sources import source_assets
 from planforge.assets.table import table_definitions
-from planforge.pipeline.planner import Planner
-from planforge.pipeline.watcher import NOBODY, Watcher
+from planforge.planning.planner import Planner
+from planforge.planning.watcher import NOBODY, Watcher
 from planforge.resources.gpu import GpuResource
 from planforge.resources.project import ProjectResource
 from planforge.resources.store import StoreResource

@@ -5,7 +5,7 @@ from pathlib import Path
 import dagster as dg
 
 from planforge.assets.catalogue import definitions_for
-from planforge.pipeline.planner import Planner
+from planforge.planning.planner import Planner
 from planforge.project.loader import load_project
 
 

@@ -11,13 +11,13 @@ from planforge.assets.metadata import metadata_of, timing_cache_metadata
 from planforge.assets.models import calibration_targets
 from planforge.assets.partitions import partitions, same_target
 from planforge.assets.reporting import ensure, materialised, plain_failures
-from planforge.pipeline.engine_steps import EngineSteps
-from planforge.pipeline.model_steps import ModelSteps
-from planforge.precision.settings import QUANTIZED
+from planforge.precision.formats import QUANTIZED
 from planforge.project.specs import engine_spec, targets_of
 from planforge.resources.gpu import GpuResource
 from planforge.resources.run_log import Context
 from planforge.resources.store import StoreResource
+from planforge.steps.engine_steps import EngineSteps
+from planforge.steps.model_steps import ModelSteps
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ import dagster as dg
 from planforge.assets.catalogue import definitions_for
 from planforge.assets.jobs import Launch, launches
 from planforge.assets.table import TABLE
-from planforge.pipeline.build import Build
-from planforge.pipeline.planner import Planner
-from planforge.pipeline.relay import beside
-from planforge.pipeline.watcher import Watcher
+from planforge.planning.build import BuildSession
+from planforge.planning.planner import Planner
+from planforge.planning.relay import beside
+from planforge.planning.watcher import Watcher
 from planforge.project.loader import load_project
 from planforge.resources.instance import open_instance
 from planforge.resources.store import FORCE_TAG
@@ -26,7 +26,7 @@ from planforge.runtime.errors import PlanforgeError
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}  # the terminal has its own
 
 
-def execute(build: Build) -> None:
+def execute(build: BuildSession) -> None:
     """Each target after the first gets a process: two runs in one can deadlock in Dagster's logging."""
     by_target: dict[str | None, list[Launch]] = {}
     for launch in launches(build.planner, ((status, build.to_visit(status)) for status in build.before)):
@@ -42,7 +42,7 @@ def execute(build: Build) -> None:
         launcher.run([TABLE], {})
 
 
-def _died(build: Build, target: str, status: int) -> None:
+def _died(build: BuildSession, target: str, status: int) -> None:
     how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
     build.lost(
         target,

@@ -9,8 +9,8 @@ from dagster._core.storage.dagster_run import FINISHED_STATUSES, NOT_FINISHED_ST
 from dagster._core.storage.tags import PARTITION_NAME_TAG
 
 from planforge.assets.keys import BENCHMARK_TABLE
-from planforge.pipeline.attempts import MOST_TRIES, Attempt, Chore
-from planforge.pipeline.presence import forget, presence
+from planforge.scheduling.liveness import forget, presence
+from planforge.scheduling.retries import MOST_TRIES, Attempt, ScheduledTask
 from planforge.store.store import Store
 
 _CHORE_TAG = "planforge-chore/"
@@ -18,7 +18,7 @@ _STATUS = dg.DagsterRunStatus
 _LONGEST_SILENCE = 10 * 60  # of a tick, or of a run that is yet to show its presence
 
 
-def chore_tags(chores: Iterable[Chore]) -> dict[str, str]:
+def chore_tags(chores: Iterable[ScheduledTask]) -> dict[str, str]:
     return {_CHORE_TAG + chore.inputs[:16]: str(chore) for chore in chores}
 
 
@@ -33,7 +33,7 @@ class RunHistory:
             return any(BENCHMARK_TABLE in (run.asset_selection or ()) for run in unfinished)
         return any(run.tags.get(PARTITION_NAME_TAG) == target for run in unfinished)
 
-    def attempts(self, chore: Chore) -> list[Attempt]:
+    def attempts(self, chore: ScheduledTask) -> list[Attempt]:
         tagged = dg.RunsFilter(statuses=FINISHED_STATUSES, tags=chore_tags([chore]))
         return [_attempt(record) for record in self._instance.get_run_records(tagged, limit=4 * MOST_TRIES)]
 

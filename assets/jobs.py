@@ -11,11 +11,11 @@ from dagster._core.definitions.unresolved_asset_job_definition import Unresolved
 
 from planforge.assets.keys import DEVICE, dataset_key, identifier, key, key_of
 from planforge.assets.models import calibration_targets
-from planforge.pipeline.planner import Planner
-from planforge.pipeline.status import EngineStatus
-from planforge.pipeline.step import Step
+from planforge.planning.planner import Planner
+from planforge.planning.status import EngineStatus
 from planforge.project.schema import Project
 from planforge.project.specs import targets_of
+from planforge.steps.step import Step
 
 Targets = tuple[str, ...]
 

@@ -5,7 +5,7 @@ import zlib
 
 import dagster as dg
 
-from planforge.pipeline.engine_steps import REFERENCE_VARIANT
+from planforge.steps.engine_steps import REFERENCE_VARIANT
 from planforge.store.manifest import Slot
 
 DEVICE = dg.AssetKey("device")

@@ -8,11 +8,11 @@ import dagster as dg
 from planforge.assets.keys import DEVICE, dataset_key, identifier, key
 from planforge.assets.partitions import partitions, same_target
 from planforge.assets.reporting import ensure, materialised, plain_failures
-from planforge.pipeline.model_steps import ModelSteps
 from planforge.project.specs import targets_of
 from planforge.resources.gpu import GpuResource
 from planforge.resources.store import StoreResource
 from planforge.runtime.errors import InputError
+from planforge.steps.model_steps import ModelSteps
 
 
 def model_assets(model: ModelSteps) -> Iterator[dg.AssetsDefinition]:

@@ -9,11 +9,11 @@ from planforge.assets.jobs import Launch, launches
 from planforge.assets.keys import DEVICE
 from planforge.assets.shipping import deploy_request
 from planforge.assets.table import TABLE
-from planforge.pipeline.agenda import Agenda, Turn
-from planforge.pipeline.attempts import Chore
-from planforge.pipeline.planner import Planner
-from planforge.releases.unattended import due_deployments
+from planforge.planning.planner import Planner
+from planforge.releases.deploy.unattended import due_deployments
 from planforge.reports.freshness import table_is_due
+from planforge.scheduling.agenda import Agenda, Turn
+from planforge.scheduling.retries import ScheduledTask
 from planforge.store.documents import digest_of
 
 BUILD_JOB = "build"
@@ -38,7 +38,7 @@ def _first_run(planner: Planner, turn: Turn) -> dg.RunRequest:
 def _table(planner: Planner, agenda: Agenda) -> Iterator[dg.RunRequest]:
     if not agenda.is_building and table_is_due(planner, agenda.statuses):
         results = [[manifest.id for manifest in status.current.values()] for status in agenda.statuses]
-        chore = Chore(TABLE.job, None, digest_of(results))
+        chore = ScheduledTask(TABLE.job, None, digest_of(results))
         if any(results) and agenda.admits(chore):
             yield _request(TABLE, [chore])
 
@@ -46,14 +46,14 @@ def _table(planner: Planner, agenda: Agenda) -> Iterator[dg.RunRequest]:
 def _deployments(planner: Planner, agenda: Agenda) -> Iterator[dg.RunRequest]:
     free = set(agenda.done)
     for due in due_deployments(planner) if free else ():
-        chore = Chore(f"deployment of {due.name}", due.target, digest_of(due.key))
+        chore = ScheduledTask(f"deployment of {due.name}", due.target, digest_of(due.key))
         if due.target in free and agenda.admits(chore, once=True):
             free.remove(due.target)
             # With its run key, Dagster would drop the second try of a run that died, and never say so.
             yield deploy_request(due).with_replaced_attrs(run_key=None, tags=chore_tags([chore]))
 
 
-def _request(launch: Launch, chores: list[Chore]) -> dg.RunRequest:
+def _request(launch: Launch, chores: list[ScheduledTask]) -> dg.RunRequest:
     return dg.RunRequest(
         job_name=launch.job,
         partition_key=launch.target,

@@ -7,7 +7,7 @@ import dagster as dg
 
 from planforge.assets.keys import key
 from planforge.assets.metadata import table
-from planforge.releases.deploy import Delivery
+from planforge.releases.deploy.rollout import Delivery
 from planforge.releases.release import Release
 from planforge.resources.instance import open_instance
 from planforge.store.store import Store

@@ -17,17 +17,17 @@ from planforge.assets.shipments import (
     release_key,
     release_metadata,
 )
-from planforge.pipeline.planner import Planner
+from planforge.audit.findings import FAILING
+from planforge.audit.scan import Audit
+from planforge.planning.planner import Planner
 from planforge.project.schema import Project
 from planforge.project.shipping import ReleaseSettings
 from planforge.project.specs import targets_of
-from planforge.releases.audit import Audit
 from planforge.releases.catalogue import release_targets, releases_of
-from planforge.releases.deploy import Request, deploy
-from planforge.releases.findings import FAILING
+from planforge.releases.deploy.rollout import DeployRequest, deploy
+from planforge.releases.deploy.unattended import Due
 from planforge.releases.publish import publish
 from planforge.releases.release import Release
-from planforge.releases.unattended import Due
 from planforge.resources.store import StoreResource
 
 AUDIT = "audit"
@@ -122,7 +122,7 @@ def _deployment(name: str, targets: Sequence[str]) -> dg.AssetsDefinition:
             release = _published(context, store, name)
             if release_key(name) not in context.job_def.asset_layer.executable_asset_keys:
                 context.log_event(release_event(release))
-            request = Request(name, context.partition_key, by_hand=False, run=context.run.run_id)
+            request = DeployRequest(name, context.partition_key, by_hand=False, run=context.run.run_id)
             deliveries = deploy(store.project.planner, release, request, store.log(context))
         metadata = deployment_metadata(deliveries)
         if failed := [f"{each.host or each.path}: {each.reason}" for each in deliveries if each.failed]:

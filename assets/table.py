@@ -9,8 +9,8 @@ from planforge.assets.jobs import Launch
 from planforge.assets.keys import BENCHMARK_TABLE, key
 from planforge.assets.metadata import Metadata, table
 from planforge.assets.reporting import plain_failures
-from planforge.pipeline.failures import Failure
-from planforge.pipeline.planner import Planner
+from planforge.planning.failures import Failure
+from planforge.planning.planner import Planner
 from planforge.project.specs import targets_of
 from planforge.reports import text
 from planforge.reports.freshness import CSV, PARQUET, table_folder

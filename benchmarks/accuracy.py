@@ -30,12 +30,12 @@ from planforge.calibration.cache import CalibrationCache
 from planforge.calibration.collect import collect
 from planforge.calibration.methods import choose_ranges
 from planforge.datasets.parallel import map_in_order, usable_cores
-from planforge.graph.files import load, save
-from planforge.graph.prepare import prepare
+from planforge.graph.io.files import load, save
+from planforge.graph.passes.prepare import prepare
+from planforge.graph.passes.shapes import fix_shapes
 from planforge.graph.session import Session
-from planforge.graph.shapes import fix_shapes
 from planforge.precision.convert import Recipe, convert
-from planforge.precision.search import fit
+from planforge.precision.search.fit import fit
 from planforge.precision.simulate import simulation
 from planforge.precision.summary import Summary, engine_shares
 from planforge.project.schema import Target

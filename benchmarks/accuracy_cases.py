@@ -14,9 +14,9 @@ from planforge.datasets.inputs import Input
 from planforge.datasets.listing import Sample, list_samples
 from planforge.datasets.loader import Loader
 from planforge.datasets.settings import DatasetSettings, ImageSettings
-from planforge.graph.files import load
+from planforge.graph.io.files import load
 from planforge.graph.nodes import static_shape
-from planforge.graph.prepare import prepare, specialise
+from planforge.graph.passes.prepare import prepare, specialise
 from planforge.graph.session import Session
 from planforge.runtime.messages import Profile, ShapeRange
 from planforge.runtime.samples import Feed

@@ -23,12 +23,13 @@ from pathlib import Path
 
 import numpy as np
 
-from planforge.runtime import compat, queries
-from planforge.runtime.benchmark import benchmark
-from planforge.runtime.engine import Engine, open_runner
-from planforge.runtime.gpus import open_gpu
-from planforge.runtime.lanes import RECORD_AGAIN_AT
-from planforge.runtime.plan import read_header
+from planforge.runtime.cuda.gpus import open_gpu
+from planforge.runtime.inference import queries
+from planforge.runtime.inference.benchmark import benchmark
+from planforge.runtime.inference.contexts import RECORD_AGAIN_AT
+from planforge.runtime.inference.engine import Engine, open_runner
+from planforge.runtime.tensorrt import compat
+from planforge.runtime.tensorrt.header import read_header
 
 ROUNDS = 5
 LARGE_BATCH = 32

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import dagster as dg
 from pydantic import Field, PrivateAttr
 
-from planforge.pipeline.planner import Planner
-from planforge.pipeline.presence import present
+from planforge.planning.planner import Planner
 from planforge.project.loader import load_project
+from planforge.scheduling.liveness import present
 
 
 class ProjectResource(dg.ConfigurableResource["ProjectResource"]):

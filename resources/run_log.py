@@ -4,8 +4,8 @@ import time
 
 import dagster as dg
 
-from planforge.pipeline.failures import Failure
-from planforge.pipeline.watcher import Watcher
+from planforge.planning.failures import Failure
+from planforge.planning.watcher import Watcher
 from planforge.runtime.progress import Level, Reporter
 from planforge.store.manifest import Manifest, Slot, timestamp
 

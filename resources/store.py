@@ -5,13 +5,13 @@ from datetime import UTC, datetime
 import dagster as dg
 from pydantic import AwareDatetime, PrivateAttr, TypeAdapter, ValidationError
 
-from planforge.pipeline.runner import Runner
-from planforge.pipeline.step import Step
-from planforge.pipeline.watcher import Watcher
+from planforge.planning.runner import Runner
+from planforge.planning.watcher import Watcher
 from planforge.resources.project import ProjectResource
 from planforge.resources.run_log import Context, RunLog
 from planforge.runtime.errors import InputError
 from planforge.runtime.progress import Reporter
+from planforge.steps.step import Step
 from planforge.store.manifest import Manifest
 
 FORCE_TAG = "planforge/force"

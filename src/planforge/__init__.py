@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from planforge.oneshot.library import build_engine
-    from planforge.runtime.benchmark import benchmark
-    from planforge.runtime.compat import tensorrt_available
-    from planforge.runtime.engine import Engine
     from planforge.runtime.errors import InputError, PlanforgeError
+    from planforge.runtime.inference.benchmark import benchmark
+    from planforge.runtime.inference.engine import Engine
+    from planforge.runtime.tensorrt.compat import tensorrt_available
 
 # Or importing ONNX Runtime makes a device ID and an event queue in the user's cache folder.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -26,12 +26,12 @@ __all__ = ["Engine", "InputError", "PlanforgeError", "benchmark", "build_engine"
 NEEDS_LINUX = "planforge does not run on Windows itself. Install it in WSL 2, where it can use the GPU."
 
 _HOMES = {
-    "Engine": "runtime.engine",
+    "Engine": "runtime.inference.engine",
     "InputError": "runtime.errors",
     "PlanforgeError": "runtime.errors",
-    "benchmark": "runtime.benchmark",
+    "benchmark": "runtime.inference.benchmark",
     "build_engine": "oneshot.library",
-    "tensorrt_available": "runtime.compat",
+    "tensorrt_available": "runtime.tensorrt.compat",
 }
 
 

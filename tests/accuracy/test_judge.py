@@ -8,10 +8,10 @@ from pydantic import TypeAdapter, ValidationError
 from planforge.accuracy.judge import Judge
 from planforge.accuracy.settings import AccuracySettings
 from planforge.accuracy.verdict import Verdict
-from planforge.graph.ordering import Rows, reorderable_outputs
+from planforge.graph.analysis.ordering import Rows, reorderable_outputs
 from planforge.graph.session import Session
-from planforge.pipeline.keys import keyed
 from planforge.runtime.errors import InputError
+from planforge.steps.keys import keyed
 from tests.support import models
 
 

@@ -19,10 +19,10 @@ from dagster._core.scheduler import instigation
 
 from planforge.assets import automation
 from planforge.assets.definitions import load_definitions
-from planforge.pipeline.devices import Devices
-from planforge.pipeline.failures import Failure
-from planforge.pipeline.presence import present
+from planforge.planning.failures import Failure
 from planforge.reports.table import update_table
+from planforge.scheduling.liveness import present
+from planforge.sources.devices import Devices
 from planforge.targets import devices
 from tests.automation.unattended import replace_model, two_models
 from tests.support import models

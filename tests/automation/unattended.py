@@ -8,8 +8,8 @@ from pathlib import Path
 
 import dagster as dg
 
-from planforge.runtime.lock import FOLDER_VARIABLE, Access, gpu_identity, gpu_turn
 from planforge.runtime.progress import SILENT
+from planforge.runtime.worker.lock import FOLDER_VARIABLE, Access, gpu_identity, gpu_turn
 from tests.support import models
 from tests.support.programs import free_port
 from tests.support.projects import Folder

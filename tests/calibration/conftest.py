@@ -8,12 +8,12 @@ import numpy as np
 import onnx
 import pytest
 
-from planforge import runtime
 from planforge.calibration.gpu import GpuAccess
-from planforge.runtime.gpus import open_gpu
-from planforge.runtime.handlers import handle
-from planforge.runtime.job import Job
+from planforge.runtime import builder
+from planforge.runtime.cuda.gpus import open_gpu
 from planforge.runtime.messages import BuilderOptions, Probe
+from planforge.runtime.worker.handlers import handle
+from planforge.runtime.worker.job import Job
 from planforge.targets.settings import Connection
 from planforge.targets.worker import Worker
 from tests.support.gpus import GpuTarget, gpu_targets
@@ -27,7 +27,7 @@ def host_kernels(tmp_path_factory):
         tmp_path_factory.mktemp("kernels") / "kernels.so",
         Path(__file__).with_name("host_kernels.cpp"),
     )
-    subprocess.run(["g++", "-shared", "-fPIC", "-I", *runtime.__path__, source, "-o", library], check=True)
+    subprocess.run(["g++", "-shared", "-fPIC", "-I", *builder.__path__, source, "-o", library], check=True)
     return ctypes.CDLL(str(library))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from planforge.calibration.binning import histogram_of
-from planforge.runtime.histogram import BINS
+from planforge.runtime.builder.histogram import BINS
 
 SIZES = [1, 17, 70_000, (1 << 20) + 5]
 

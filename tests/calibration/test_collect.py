@@ -13,8 +13,8 @@ from planforge.calibration.stages import StagedModel
 from planforge.calibration.statistics import Statistics
 from planforge.datasets.generated import generate
 from planforge.datasets.parallel import usable_cores
+from planforge.runtime.builder.histogram import BINS
 from planforge.runtime.errors import InputError
-from planforge.runtime.histogram import BINS
 from planforge.runtime.progress import Reporter
 from tests.datasets.helpers import fixed, ranged
 from tests.support import models

@@ -11,13 +11,13 @@ from planforge.calibration.collect import collect
 from planforge.calibration.gpu import GpuAccess
 from planforge.calibration.statistics import Statistics
 from planforge.datasets.generated import generate
+from planforge.runtime.builder.histogram import Histogram
+from planforge.runtime.builder.observe import build_observer
 from planforge.runtime.errors import InputError
-from planforge.runtime.histogram import Histogram
-from planforge.runtime.job import Job
 from planforge.runtime.messages import Abilities
-from planforge.runtime.observe import build_observer
 from planforge.runtime.samples import read_samples
-from planforge.runtime.toolkit import open_toolkit
+from planforge.runtime.tensorrt.toolkit import open_toolkit
+from planforge.runtime.worker.job import Job
 from planforge.targets.worker import CancelledError
 from tests.calibration.test_collect import PICTURES, TOKENS, Recorder
 from tests.datasets.helpers import fixed, loader, ranged
@@ -134,4 +134,4 @@ def test_a_tensor_whose_size_depends_on_the_data_is_measured(gpu_for):
 
 
 def test_the_ptx_is_old_enough_for_jetpack_5():
-    assert b".version 7.4\n.target sm_72\n" in pkgutil.get_data("planforge.runtime", "observe.ptx")
+    assert b".version 7.4\n.target sm_72\n" in pkgutil.get_data("planforge.runtime.builder", "observe.ptx")

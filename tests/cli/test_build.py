@@ -12,7 +12,7 @@ import pytest
 from planforge.assets.definitions import load_definitions
 from planforge.calibration.cache import CalibrationCache
 from planforge.resources.instance import open_instance
-from planforge.runtime.plan import read_header
+from planforge.runtime.tensorrt.header import read_header
 from tests.support import models
 from tests.support.docs import ROOT
 from tests.support.projects import classifier_project, planforge_process
@@ -70,7 +70,7 @@ def test_a_second_build_reuses_everything_with_no_run_and_no_heavy_import(first)
     command = [sys.executable, "-X", "importtime", "-m", "planforge", "build"]
     done = subprocess.run(command, cwd=folder.path, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "planforge.pipeline.planner" in imported
+    assert "planforge.planning.planner" in imported
     assert not imported & {"dagster", "numpy", "onnx", "pandas", "cv2", "tensorrt_rtx"}
     again = folder.run("build", "--json").engines
     assert {name: (each["action"], each["sha256"]) for name, each in again.items()} == {

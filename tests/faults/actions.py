@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
+from planforge.maintenance.gc import collect
 from planforge.project.loader import load_project
-from planforge.releases.collect import collect
-from planforge.releases.deploy import Request, deploy
+from planforge.releases.deploy.rollout import DeployRequest, deploy
 from planforge.releases.publish import publish
 from tests.faults.hook import sitecustomize
 
@@ -16,7 +16,7 @@ def build(folder):
 
 def release_and_deploy(folder):
     planner = folder.planner()
-    deliveries = deploy(planner, publish(planner, "net", "desktop"), Request("net", "desktop"))
+    deliveries = deploy(planner, publish(planner, "net", "desktop"), DeployRequest("net", "desktop"))
     assert not any(delivery.failed for delivery in deliveries)
 
 

@@ -11,8 +11,8 @@ import sys
 import dagster as dg
 import pytest
 
-from planforge.pipeline import make_graph
 from planforge.resources.instance import open_instance
+from planforge.steps import make_graph
 from tests.support import models
 
 FP32, FP16, INT8 = (f"net/{variant}/desktop" for variant in ("fp32", "fp16", "int8"))

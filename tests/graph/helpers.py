@@ -3,7 +3,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from planforge.graph.files import save, to_bytes
+from planforge.graph.io.files import save, to_bytes
 from planforge.graph.nodes import dimensions
 from planforge.graph.session import Session
 from planforge.runtime.messages import ShapeRange

@@ -6,9 +6,9 @@ import onnx
 import pytest
 from onnx import helper
 
-from planforge.graph import files
-from planforge.graph.files import load, read_signature, save
-from planforge.graph.prepare import prepare, specialise
+from planforge.graph.io import files
+from planforge.graph.io.files import load, read_signature, save
+from planforge.graph.passes.prepare import prepare, specialise
 from planforge.graph.session import Session, SessionError
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import sha256

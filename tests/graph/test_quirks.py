@@ -5,10 +5,10 @@ import onnx_ir as ir
 import pytest
 from onnx import TensorProto
 
-from planforge.graph.files import signature_of
-from planforge.graph.operators import require_buildable
-from planforge.graph.opset import to_opset
-from planforge.graph.prepare import prepare
+from planforge.graph.io.files import signature_of
+from planforge.graph.opset.convert import to_opset
+from planforge.graph.opset.operators import require_buildable
+from planforge.graph.passes.prepare import prepare
 from planforge.graph.session import Session
 from planforge.precision.convert import Recipe, convert
 from planforge.precision.simulate import simulation

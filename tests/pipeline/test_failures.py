@@ -5,10 +5,10 @@ import shutil
 import numpy as np
 import pytest
 
-from planforge.graph.files import load
+from planforge.graph.io.files import load
 from planforge.graph.session import Session
-from planforge.pipeline import make_calibration, make_engine
 from planforge.runtime.errors import InputError
+from planforge.steps import make_calibration, make_engine
 from tests.support import models
 from tests.support.projects import Folder, snapshot
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from planforge.datasets.loader import Loader
-from planforge.graph.files import load
+from planforge.graph.io.files import load
 from planforge.graph.session import Session
 from tests.support import models
 

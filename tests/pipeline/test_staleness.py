@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from planforge.pipeline import orders
+from planforge.steps import orders
 from planforge.targets import devices
 from tests.support import models
 from tests.support.projects import Folder
@@ -195,8 +195,8 @@ def test_an_upgrade_stales_only_what_its_fault_spoiled_and_says_so(project, monk
     project.content["models"]["net"] = {"onnx": "net.onnx", "variants": ["fp32", "fp16"]}
     project.save()
     with monkeypatch.context() as earlier:
-        earlier.setattr("planforge.pipeline.revisions.of_graph", lambda *_: ())
-        earlier.setattr("planforge.pipeline.runner.__version__", "0.1.0")
+        earlier.setattr("planforge.steps.revisions.of_graph", lambda *_: ())
+        earlier.setattr("planforge.planning.runner.__version__", "0.1.0")
         project.build()
     assert stale(project) == {
         "net/fp16/desktop": [

@@ -2,10 +2,10 @@
 
 import pytest
 
-from planforge.runtime import host
-from planforge.runtime.errand import Errand
-from planforge.runtime.handlers import handle
-from planforge.runtime.job import Job
+from planforge.runtime.device import host
+from planforge.runtime.worker.errand import Errand
+from planforge.runtime.worker.handlers import handle
+from planforge.runtime.worker.job import Job
 from planforge.targets.worker import Worker
 from tests.runtime.conftest import world  # noqa: F401
 from tests.support import models, oddities, shipping
@@ -54,7 +54,7 @@ def test_auto_starts_with_the_route_that_is_known_to_work(project, world, monkey
 @on("10.3")
 def test_an_engine_that_was_built_strongly_typed_stays_fresh(project, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr("planforge.pipeline.make_graph.first_typing", lambda device: "strong")
+        earlier.setattr("planforge.steps.make_graph.first_typing", lambda device: "strong")
         assert built(project).status.engine.facts["typing"] == "strong"
     assert built(project).action == "reused"
     assert built(project, typing="weak").status.engine.facts["typing"] == "weak"
@@ -107,7 +107,7 @@ def test_a_dla_engine_runs_on_the_dla_or_is_not_made(project, world):  # noqa: F
 @on("10.3")
 def test_one_that_an_earlier_planforge_built_on_the_gpu_is_not_released(project, world, monkeypatch):  # noqa: F811
     world.dla_cores, world.dla_takes_layers = 2, False
-    monkeypatch.setattr("planforge.runtime.build._require_dla", lambda *_: None)
+    monkeypatch.setattr("planforge.runtime.builder.build._require_dla", lambda *_: None)
     assert built(shipping.shippable(project), dla_core=0).exit_status == 0
     assert "put every layer on the GPU" in project.run("release", "net").stderr
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from planforge.calibration.collect import collect
 from planforge.calibration.methods import choose_ranges
 from planforge.graph.nodes import constant, static_shape
-from planforge.graph.prepare import prepare, specialise
+from planforge.graph.passes.prepare import prepare, specialise
 from planforge.graph.session import Session
 from planforge.precision.convert import Recipe
 from planforge.precision.simulate import simulation

@@ -7,9 +7,9 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from planforge.graph.files import save, to_bytes
+from planforge.graph.io.files import save, to_bytes
 from planforge.precision.convert import Recipe, convert
-from planforge.precision.settings import KeepFp32
+from planforge.precision.formats import KeepFp32
 from planforge.runtime.messages import Network
 from tests.precision.helpers import (
     WEAK,

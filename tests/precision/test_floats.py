@@ -5,7 +5,7 @@ import onnx_ir as ir
 import pytest
 
 from planforge.precision.convert import Converted, Recipe, convert
-from planforge.precision.settings import KeepFp32
+from planforge.precision.formats import KeepFp32
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Typing
 from tests.precision.helpers import (

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from planforge.calibration.cache import ENTROPY, CalibrationCache
-from planforge.graph.files import save
+from planforge.graph.io.files import save
 from planforge.precision.convert import convert
 from planforge.precision.summary import engine_shares
 from planforge.project.schema import Target
-from planforge.runtime.cache_header import version_number
+from planforge.runtime.builder.cache_header import version_number
 from planforge.runtime.messages import Network
 from planforge.targets.worker import Worker
 from tests.precision.helpers import (

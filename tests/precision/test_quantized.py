@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from planforge.graph.files import signature_of
+from planforge.graph.io.files import signature_of
 from planforge.precision.convert import Converted, Recipe, convert
-from planforge.precision.qdq import INT8
-from planforge.precision.settings import KeepFp32, needs_ranges
+from planforge.precision.formats import KeepFp32, needs_ranges
+from planforge.precision.quantize.qdq import INT8
 from planforge.precision.summary import Lift, Summary, engine_shares
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Layer, Typing

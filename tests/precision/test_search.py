@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from planforge.accuracy.settings import AccuracySettings
-from planforge.graph.files import to_bytes
-from planforge.precision import tuning
-from planforge.precision.convert import Recipe, Source, convert
+from planforge.graph.io.files import to_bytes
+from planforge.precision.convert import Recipe, SourceModel, convert
 from planforge.precision.costs import Costs
-from planforge.precision.ranking import Suspect, fewest, rank
-from planforge.precision.search import HEADROOM_DB, fit
-from planforge.precision.trials import Effort, Trials
+from planforge.precision.quantize import tuning
+from planforge.precision.search.fit import HEADROOM_DB, fit
+from planforge.precision.search.ranking import Suspect, fewest, rank
+from planforge.precision.search.trials import Effort, Trials
 from planforge.runtime.progress import Reporter
 from tests.precision.helpers import (
     STRONG,
@@ -122,7 +122,7 @@ def test_a_graph_with_a_plugin_is_converted_without_a_search():
 def test_samples_are_bounded_and_come_from_across_the_data():
     net = Builder()
     net.op("Relu", net.input("x", [1]), out="y")
-    source = Source.of(specialised(net.model(y=[1])), Recipe("fp16", STRONG))
+    source = SourceModel.of(specialised(net.model(y=[1])), Recipe("fp16", STRONG))
     taken = Trials(source, AccuracySettings(), [{"x": np.float32([index])} for index in range(512)]).feeds
     assert [feed["x"].item() for feed in taken] == list(range(0, 512, 4))
 
@@ -141,7 +141,7 @@ def test_uneven_channels_are_equalised_rather_than_lifted():
 def test_equalising_changes_no_output(seed):
     model = specialised(random_network(seed) if seed else mobile())
     feeds = feeds_for(model, 2)
-    equalised = tuning.with_equalised_channels(Source.of(model, calibrated(model, feeds=feeds)), feeds)
+    equalised = tuning.with_equalised_channels(SourceModel.of(model, calibrated(model, feeds=feeds)), feeds)
     assert snr_db(outputs_of(model, feeds), outputs_of(equalised.model, feeds)) > 100
 
 
@@ -160,7 +160,7 @@ def test_rounding_errors_cancel_on_correlated_inputs(layer):
     )
     model = specialised(net.model(y=[None] * len(shape)))
     feeds = [{"x": 3 + np.rint(feed["x"] / 2)} for feed in feeds_for(model, 32)]  # exact in INT8
-    source = Source.of(model, Recipe("int8", WEAK, fp16=False, ranges={"x": 127.0}))
+    source = SourceModel.of(model, Recipe("int8", WEAK, fp16=False, ranges={"x": 127.0}))
     rounded = tuning.with_rounded_weights(source, feeds[:24])
     assert fidelity(model, rounded.convert(), feeds[24:]) > fidelity(model, source.convert(), feeds[24:]) + 4
 

@@ -13,14 +13,14 @@ from pydantic import create_model
 
 from planforge.accuracy.settings import AccuracySettings
 from planforge.datasets.settings import ImageSettings
-from planforge.pipeline import keys
-from planforge.pipeline.devices import Devices
-from planforge.pipeline.planner import Planner
-from planforge.pipeline.step import with_ancestors
-from planforge.precision.settings import KeepFp32
+from planforge.planning.planner import Planner
+from planforge.precision.formats import KeepFp32
 from planforge.project.loader import load_project
 from planforge.project.specs import engine_specs
 from planforge.runtime.messages import Abilities, Device, Fingerprint
+from planforge.sources.devices import Devices
+from planforge.steps import keys
+from planforge.steps.step import with_ancestors
 from planforge.targets.devices import KnownDevice
 from tests.support import models
 

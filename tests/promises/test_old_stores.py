@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 import yaml
 
-from planforge.pipeline.devices import Devices
 from planforge.runtime.files import sha256
 from planforge.runtime.messages import Abilities, Device, Fingerprint
+from planforge.sources.devices import Devices
 from planforge.store.store import FORMAT
 from planforge.targets.devices import KnownDevice
 from tests.promises.make_store import STORES

@@ -3,7 +3,7 @@ import pytest
 
 from planforge.assets.catalogue import definitions_for
 from planforge.assets.shipping import deploy_request
-from planforge.releases.unattended import due_deployments
+from planforge.releases.deploy.unattended import due_deployments
 from planforge.resources.instance import open_instance
 from tests.support.shipping import back, flip_byte, live, shippable, verdicts
 

@@ -6,10 +6,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from planforge.releases.compatibility import interface_changes, why_unloadable
+from planforge.releases.deploy.compatibility import interface_changes, why_unloadable
+from planforge.releases.deploy.unattended import MOST_TRIES, due_deployments
 from planforge.releases.ledger import Ledger
-from planforge.releases.unattended import MOST_TRIES, due_deployments
-from planforge.runtime.deployment import Inspect, Placement, Stage, Switch, TryLoading
+from planforge.runtime.deploy.deployment import Inspect, Placement, Stage, Switch, TryLoading
 from planforge.runtime.errors import InputError, PlanforgeError, UnreachableError
 from planforge.runtime.files import sha256
 from planforge.runtime.messages import BuilderOptions, Fingerprint, ShapeRange

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from planforge.calibration.cache import CalibrationCache
-from planforge.releases.compatibility import why_unloadable
+from planforge.releases.deploy.compatibility import why_unloadable
 from planforge.releases.ledger import Site
 from planforge.runtime.messages import BuilderOptions, Fingerprint
 from tests.reports.timings import restate

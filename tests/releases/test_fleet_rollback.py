@@ -3,7 +3,7 @@
 import pytest
 
 from planforge.releases.catalogue import Place
-from planforge.releases.deploy import _latest
+from planforge.releases.deploy.rollout import _latest
 from planforge.releases.ledger import Entry, Site
 from planforge.runtime.errors import InputError
 

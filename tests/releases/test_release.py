@@ -16,7 +16,7 @@ from planforge.releases.ledger import Ledger
 from planforge.releases.release import Timing
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.files import sha256
-from planforge.runtime.release import find_plan
+from planforge.runtime.inference.release import find_plan
 from planforge.store.blobs import DamagedRecordError
 from tests.support import models
 from tests.support.shipping import audit, back, live, only, release, ship, verdicts

@@ -3,8 +3,8 @@ import shutil
 import threading
 import time
 
-from planforge.releases.collect import collect
-from planforge.releases.verify import verify
+from planforge.maintenance.gc import collect
+from planforge.maintenance.verify import verify
 from planforge.store import hashes
 from tests.support import models
 from tests.support.projects import snapshot

@@ -3,7 +3,7 @@ from planforge.assets.execution import launcher_for
 from planforge.assets.keys import BENCHMARK_TABLE
 from planforge.assets.table import TABLE
 from planforge.graph.session import Session
-from planforge.pipeline.watcher import NOBODY
+from planforge.planning.watcher import NOBODY
 from planforge.reports.freshness import table_is_due
 from planforge.reports.table import read_table
 from planforge.resources.instance import open_instance

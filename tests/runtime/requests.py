@@ -5,8 +5,6 @@ from dataclasses import replace
 
 import onnxruntime
 
-from planforge.runtime.handlers import handle
-from planforge.runtime.job import Job
 from planforge.runtime.messages import (
     Build,
     BuilderOptions,
@@ -21,6 +19,8 @@ from planforge.runtime.messages import (
 )
 from planforge.runtime.progress import Reporter
 from planforge.runtime.samples import read_samples, write_samples
+from planforge.runtime.worker.handlers import handle
+from planforge.runtime.worker.job import Job
 from tests.support.models import FLOAT, INT64, Builder, write_model
 
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from planforge.runtime import queries
-from planforge.runtime.arrays import Ports
-from planforge.runtime.benchmark import benchmark, summarise
-from planforge.runtime.engine import Engine
 from planforge.runtime.errors import InputError
+from planforge.runtime.inference import queries
+from planforge.runtime.inference.arrays import Ports
+from planforge.runtime.inference.benchmark import benchmark, summarise
+from planforge.runtime.inference.engine import Engine
 from planforge.runtime.messages import Benchmark, Latency, Plan, TensorSpec
 from tests.runtime.requests import ranged
 from tests.support.exercises import query

@@ -5,11 +5,11 @@ import sys
 import numpy as np
 import pytest
 
-from planforge.runtime import compat
+from planforge.runtime.builder.precisions import warn_of_lost_pins
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.messages import Fingerprint, Layer, TensorSpec, Typing
-from planforge.runtime.plan import read_header
-from planforge.runtime.precisions import warn_of_lost_pins
+from planforge.runtime.tensorrt import compat
+from planforge.runtime.tensorrt.header import read_header
 from tests.runtime.requests import AFFINE_PROFILES, affine, convolution
 from tests.support import models
 from tests.support.exercises import check, query

@@ -7,9 +7,9 @@ import shutil
 import numpy as np
 import pytest
 
-from planforge.runtime.driver import CudaError
-from planforge.runtime.engine import Engine
+from planforge.runtime.cuda.driver import CudaError
 from planforge.runtime.errors import InputError, PlanforgeError
+from planforge.runtime.inference.engine import Engine
 from tests.runtime.requests import affine, positives, ranged
 from tests.support.exercises import EXERCISES, check, query
 from tests.support.standin.world import on

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from planforge.runtime.layers import read_layers
+from planforge.runtime.builder.layers import read_layers
 from planforge.runtime.messages import Layer
 
 NODES = {"conv", "relu", "add", "a, b", "sigmoid", "mul"}

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from planforge.runtime.engine import Engine
+from planforge.runtime.inference.engine import Engine
 from planforge.runtime.messages import ShapeRange
 from tests.support.docs import blocks
 from tests.support.models import Builder

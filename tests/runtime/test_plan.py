@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Fingerprint
-from planforge.runtime.plan import PlanHeader, read_header
+from planforge.runtime.tensorrt.header import PlanHeader, read_header
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 

@@ -8,11 +8,11 @@ import subprocess
 import numpy as np
 import pytest
 
-from planforge.runtime import plugins
-from planforge.runtime.engine import Engine
 from planforge.runtime.errors import InputError, PlanforgeError
+from planforge.runtime.inference.engine import Engine
+from planforge.runtime.inference.release import find_plan
 from planforge.runtime.messages import CustomOp, Plan, Plugin
-from planforge.runtime.release import find_plan
+from planforge.runtime.tensorrt import plugins
 from tests.runtime.requests import reference
 from tests.support import models
 from tests.support.standin.world import on

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from planforge.runtime import compat, toolkit
-from planforge.runtime.driver import NoGpuError
+from planforge.runtime.cuda.driver import NoGpuError
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import (
     Benchmark,
@@ -16,8 +15,9 @@ from planforge.runtime.messages import (
     TensorSpec,
     Typing,
 )
-from planforge.runtime.operators import STANDARD_OPERATORS
-from planforge.runtime.plan import read_header
+from planforge.runtime.tensorrt import compat, toolkit
+from planforge.runtime.tensorrt.header import read_header
+from planforge.runtime.tensorrt.operators import STANDARD_OPERATORS
 from tests.runtime.requests import AFFINE_PROFILES, Bench, affine, convolution, positives, ranged
 from tests.support import models
 

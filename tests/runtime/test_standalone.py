@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import planforge
-from planforge.runtime import compat, driver_bindings, gpus
+from planforge.runtime.cuda import bindings, gpus
+from planforge.runtime.tensorrt import compat
 from tests.support.programs import find_program
 from tests.support.standin import cuda
 from tests.support.standin.device import Device
@@ -25,8 +26,8 @@ from unittest.mock import MagicMock
 if not importlib.util.find_spec("numpy"):
     sys.modules["numpy"] = MagicMock(ndarray=type("ndarray", (), {}))
 import planforge, planforge.runtime
-for module in pkgutil.iter_modules(planforge.runtime.__path__):
-    importlib.import_module("planforge.runtime." + module.name)
+for module in pkgutil.walk_packages(planforge.runtime.__path__, "planforge.runtime."):
+    importlib.import_module(module.name)
 print(planforge.Engine.__name__, planforge.benchmark.__name__, sys.version_info[:2])
 """
 
@@ -47,7 +48,7 @@ def loaded_by(module):
 
 
 def test_tensorrt_and_cuda_are_imported_only_when_used():
-    assert not loaded_by("planforge.runtime.handlers") & {
+    assert not loaded_by("planforge.runtime.worker.handlers") & {
         "tensorrt",
         "tensorrt_rtx",
         "cuda",
@@ -57,12 +58,12 @@ def test_tensorrt_and_cuda_are_imported_only_when_used():
 
 
 def test_plans_and_releases_are_read_without_numpy():
-    assert "numpy" not in loaded_by("planforge.runtime.plan, planforge.runtime.release")
+    assert "numpy" not in loaded_by("planforge.runtime.tensorrt.header, planforge.runtime.inference.release")
 
 
 def test_every_driver_call_exists_in_the_real_cuda_bindings():
     real = pytest.importorskip("cuda.bindings.driver")
-    used = set(re.findall(r"cu\.((?:cu|CU)\w+)", Path(driver_bindings.__file__).read_text()))
+    used = set(re.findall(r"cu\.((?:cu|CU)\w+)", Path(bindings.__file__).read_text()))
     assert len(used) > 30
     assert {name for name in used | set(vars(cuda.bindings(Device()))) if not hasattr(real, name)} == set()
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from planforge import Engine, InputError, benchmark
-from planforge.runtime import compat
 from planforge.runtime.messages import CustomOp, ShapeRange
+from planforge.runtime.tensorrt import compat
 from tests.support.models import INT64, Builder
 from tests.support.standin.world import creator, on
 
@@ -23,7 +23,7 @@ int cuGetProcAddress_v2(const char *name, void **found, int version, long flags,
 """
 TIME_TWO_EVENTS = """
 from cuda.bindings import driver
-from planforge.runtime.driver_bindings import BindingsGpu
+from planforge.runtime.cuda.bindings import BindingsGpu
 gpu = BindingsGpu.__new__(BindingsGpu)
 gpu._cu, gpu._success = driver, driver.CUresult.CUDA_SUCCESS
 print(gpu.elapsed(driver.CUevent(3), driver.CUevent(10)))

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from planforge.pipeline import orders
-from planforge.pipeline.sources import contents_digest
-from planforge.pipeline.step import Step
 from planforge.runtime.errors import InputError, PlanforgeError
+from planforge.sources.files import contents_digest
+from planforge.steps import orders
+from planforge.steps.step import Step
 from planforge.store import hashes
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.documents import digest_of

@@ -11,10 +11,10 @@ from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 
-from planforge.runtime.driver import Holdings
-from planforge.runtime.engine import Engine
+from planforge.runtime.cuda.driver import Holdings
+from planforge.runtime.cuda.gpus import open_gpu
 from planforge.runtime.errors import InputError, PlanforgeError
-from planforge.runtime.gpus import open_gpu
+from planforge.runtime.inference.engine import Engine
 
 
 def query(batch, seed=0):

@@ -14,11 +14,11 @@ import yaml
 from typer.testing import CliRunner
 
 from planforge.cli.main import app
-from planforge.pipeline.build import Build
-from planforge.pipeline.planner import Planner
-from planforge.pipeline.runner import Runner
-from planforge.pipeline.status import engine_statuses
-from planforge.pipeline.watcher import NOBODY
+from planforge.planning.build import BuildSession
+from planforge.planning.planner import Planner
+from planforge.planning.runner import Runner
+from planforge.planning.status import engine_statuses
+from planforge.planning.watcher import NOBODY
 from planforge.project.loader import load_project
 from planforge.project.specs import Scope
 from planforge.runtime.errors import PlanforgeError
@@ -91,7 +91,7 @@ class Folder:
 
     def build(self, force=False, **scope):
         """Through the pipeline alone, without Dagster."""
-        build = Build(load_project(self.file), Scope(**scope), NOBODY, force)
+        build = BuildSession(load_project(self.file), Scope(**scope), NOBODY, force)
         runner = Runner(build.planner, build)
         for step in (step for status in build.before for step in build.to_visit(status)):
             with suppress(PlanforgeError):

@@ -4,11 +4,11 @@ import shutil
 from copy import deepcopy
 from dataclasses import replace
 
-from planforge.releases.audit import Audit
-from planforge.releases.deploy import Request, deploy, roll_back
+from planforge.audit.scan import Audit
+from planforge.releases.deploy.rollout import DeployRequest, deploy, roll_back
 from planforge.releases.publish import resolve
-from planforge.runtime.deployment import Inspect, Stage, Switch
-from planforge.runtime.inventory import Scan
+from planforge.runtime.deploy.deployment import Inspect, Stage, Switch
+from planforge.runtime.deploy.inventory import Scan
 from planforge.runtime.messages import Probe
 from planforge.targets.worker import Worker
 from tests.support import models
@@ -43,11 +43,11 @@ def release(folder, reference="net", target="desktop"):
 
 def ship(folder, reference="net", target="desktop", **request):
     made = release(folder, reference, target)
-    return deploy(folder.planner(), made, Request(made.name, target, **request))
+    return deploy(folder.planner(), made, DeployRequest(made.name, target, **request))
 
 
 def back(folder, to=None, target="desktop", **request):
-    return roll_back(folder.planner(), Request("net", target, **request), to)
+    return roll_back(folder.planner(), DeployRequest("net", target, **request), to)
 
 
 def live(folder):

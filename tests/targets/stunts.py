@@ -10,8 +10,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from planforge.runtime import errors, wire
-from planforge.runtime.errand import Errand
+from planforge.runtime import errors
+from planforge.runtime.worker import wire
+from planforge.runtime.worker.errand import Errand
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pytest
 from planforge.runtime import messages
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.files import sha256
-from planforge.runtime.plan import read_header
+from planforge.runtime.tensorrt.header import read_header
 from tests.support import models
 from tests.support.programs import find_program
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from planforge.runtime import codec, messages, wire
+from planforge.runtime import messages
+from planforge.runtime.worker import codec, wire
 
 BUILD = messages.Build(
     messages.Network(
@@ -51,7 +52,7 @@ def test_another_packages_dataclass_is_refused_before_it_is_sent():
         codec.encode(Foreign())
 
 
-@pytest.mark.parametrize("message", [wire.Log("info", "a\nb"), b"12\nraw\n"])
+@pytest.mark.parametrize("message", [wire.LogRecord("info", "a\nb"), b"12\nraw\n"])
 def test_a_message_cut_short_anywhere_is_the_end_of_the_stream(message):
     data = wire.pack(message)
     assert wire.unpack(io.BytesIO(data)) == message

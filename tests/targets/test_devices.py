@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from planforge.runtime import stamp
+from planforge.runtime.device import stamp
 from planforge.runtime.errors import PlanforgeError, UnreachableError
 from planforge.runtime.files import sha256
 from planforge.store.notes import Notes
@@ -88,7 +88,7 @@ def test_the_stamp_follows_the_system_the_libraries_and_the_environment(tmp_path
     ]
     for change in [*changes, lambda: environment.update(TERM="dumb")]:
         change()
-        stamps.add(stamp.stamp(stamp.Sources((), (str(library),)), sys.executable, environment))
+        stamps.add(stamp.stamp(stamp.Dependencies((), (str(library),)), sys.executable, environment))
     assert len(stamps) == len(changes)
 
 

@@ -11,8 +11,8 @@ import pytest
 
 from planforge.runtime import messages
 from planforge.runtime.errors import PlanforgeError
-from planforge.runtime.lock import Access, gpu_identity, gpu_turn
 from planforge.runtime.progress import SILENT
+from planforge.runtime.worker.lock import Access, gpu_identity, gpu_turn
 from tests.targets.watching import Recorder, eventually
 
 SHARED, TACTICS, ALONE = Access.SHARED, Access.TIMES_TACTICS, Access.ALONE

@@ -22,7 +22,7 @@ def test_calls_share_one_connection_and_the_worker_ships_once(remote, sshd, stun
 
 def test_a_damaged_copy_of_the_worker_is_shipped_again(remote, sshd, stunts):
     remote().ask(stunts.Echo(1))
-    (copy,) = sshd.cache.glob("code/*/runtime/worker.py")
+    (copy,) = sshd.cache.glob("code/*/runtime/worker/main.py")
     copy.write_text("")
     assert remote().ask(stunts.Echo(2)) == 2
 

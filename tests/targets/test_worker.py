@@ -119,7 +119,7 @@ def test_python_38_serves_errands_without_the_pipelines_packages(anywhere, stunt
     seen = anywhere(python=find_program("python3.8"), device=3).ask(stunts.Describe())
     assert (seen["version"], seen["job"]) == ((3, 8), ("rtx", 3))
     assert not {packages, ""} & set(seen["path"])
-    assert not {"numpy", "planforge.runtime.handlers"} & set(seen["modules"])
+    assert not {"numpy", "planforge.runtime.worker.handlers"} & set(seen["modules"])
 
 
 def test_the_pipelines_own_python_keeps_its_pythonpath(local, stunts, tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from planforge.accuracy.settings import AccuracySettings
 from planforge.accuracy.top1 import TaskAccuracy
 from planforge.accuracy.verdict import Metrics, Verdict
 from planforge.datasets.batches import Label
-from planforge.graph.ordering import Rows
+from planforge.graph.analysis.ordering import Rows
 from planforge.runtime.errors import InputError
 from planforge.runtime.samples import Feed
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from planforge.graph.ordering import Rows
+from planforge.graph.analysis.ordering import Rows
 from planforge.runtime.samples import Feed
 
 _BLOCK = 4096  # rows that are compared each with each

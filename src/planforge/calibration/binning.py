@@ -14,7 +14,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from planforge.runtime.histogram import BINS, Histogram, bin_width
+from planforge.runtime.builder.histogram import BINS, Histogram, bin_width
 
 _MAGNITUDE, _INFINITY = np.int32(0x7FFF_FFFF), np.int32(0x7F80_0000)
 _BLOCK = 1024

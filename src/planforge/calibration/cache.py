@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from planforge.runtime.cache_header import version_number
+from planforge.runtime.builder.cache_header import version_number
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import LFS_POINTER
 from planforge.runtime.progress import Reporter

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from planforge.calibration.cpu import CpuPass
 from planforge.calibration.gpu import GpuAccess
 from planforge.calibration.statistics import Statistics
-from planforge.graph.files import signature_of
+from planforge.graph.io.files import signature_of
 from planforge.graph.session import SessionError
 from planforge.runtime.errors import (
     BuildError,

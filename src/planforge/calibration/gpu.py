@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from planforge.calibration.statistics import Statistics
 from planforge.datasets.loader import Loader
-from planforge.graph.files import save, signature_of
-from planforge.graph.prepare import specialise
+from planforge.graph.io.files import save, signature_of
+from planforge.graph.passes.prepare import specialise
 from planforge.runtime.messages import Abilities, BuilderOptions, Network, Observe, Plugin, Profile
 from planforge.runtime.samples import Feed, write_samples
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from planforge.calibration.cache import Ranges
 from planforge.calibration.settings import Method
 from planforge.calibration.statistics import Statistics
+from planforge.runtime.builder.histogram import Histogram
 from planforge.runtime.errors import InputError
-from planforge.runtime.histogram import Histogram
 
 __all__ = ["Method", "Ranges", "choose_ranges"]
 Counts = NDArray[np.float64]

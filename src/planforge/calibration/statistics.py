@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from planforge.runtime.histogram import Histogram, read_histograms, write_histograms
+from planforge.runtime.builder.histogram import Histogram, read_histograms, write_histograms
 
 
 @dataclass(frozen=True)

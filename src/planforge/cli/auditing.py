@@ -9,16 +9,16 @@ import typer
 from planforge.cli.options import AsJson, ProjectPath
 from planforge.cli.output import complain, print_json, say, say_lines
 from planforge.cli.terminal import Terminal
-from planforge.pipeline.planner import Planner
+from planforge.planning.planner import Planner
 from planforge.project.loader import load_project
 from planforge.releases.catalogue import Place, choose_target
 from planforge.runtime.errors import InputError
 from planforge.store.store import Store
 
 if TYPE_CHECKING:
+    from planforge.audit.findings import Finding
+    from planforge.audit.tracing import Trace
     from planforge.lineage.trees import Node
-    from planforge.releases.findings import Finding
-    from planforge.releases.tracing import Trace
 
 Target = Annotated[
     str | None, typer.Option("--target", help="The target. A project's only one need not be named.")
@@ -58,7 +58,7 @@ def audit(
 
     Example: planforge audit --target orin
     """
-    from planforge.releases.findings import failing
+    from planforge.audit.findings import failing
 
     verdicts = failing(fail_on or ())
     if key and (target or host or not paths):
@@ -87,7 +87,7 @@ def lineage(
 
     Example: planforge lineage images/street/0042.jpg
     """
-    from planforge.releases.tracing import Tracer
+    from planforge.audit.tracing import Tracer
 
     tracer = Tracer(Store(load_project(project).store))
     traces = [tracer.trace(digest) for digest in tracer.digests(reference)]
@@ -112,7 +112,7 @@ def revoke(
 
     Example: planforge revoke images/street/0042.jpg --reason "consent withdrawn"
     """
-    from planforge.releases.tracing import Tracer
+    from planforge.audit.tracing import Tracer
 
     tracer = Tracer(Store(load_project(project).store))
     digests = tracer.digests(reference)
@@ -139,7 +139,7 @@ def finish(errors: Sequence[str]) -> None:
 
 
 def _by_key(paths: Sequence[str], keys: Sequence[Path]) -> tuple[list["Finding"], list[str]]:
-    from planforge.releases.signed import audit_signed
+    from planforge.audit.signed import audit_signed
 
     return audit_signed(paths, keys), []
 
@@ -147,7 +147,7 @@ def _by_key(paths: Sequence[str], keys: Sequence[Path]) -> tuple[list["Finding"]
 def _by_store(
     project: Path | None, paths: Sequence[str], target: str | None, hosts: Sequence[str]
 ) -> tuple[list["Finding"], list[str]]:
-    from planforge.releases.audit import Audit
+    from planforge.audit.scan import Audit
 
     planner = Planner(load_project(project))
     with Terminal() as terminal:

@@ -8,9 +8,9 @@ from planforge.cli.engines import build_entry, print_devices, print_engines, sta
 from planforge.cli.options import AsJson, Models, ProjectPath, Targets, Variants, Verbose, scope_of
 from planforge.cli.output import complain, print_json
 from planforge.cli.terminal import Terminal
-from planforge.pipeline.build import Build
-from planforge.pipeline.planner import Planner
-from planforge.pipeline.status import engine_statuses
+from planforge.planning.build import BuildSession
+from planforge.planning.planner import Planner
+from planforge.planning.status import engine_statuses
 from planforge.project.loader import load_project
 from planforge.project.specs import EVERYTHING, engine_specs
 from planforge.reports.freshness import table_is_due
@@ -57,7 +57,7 @@ def build(
     Example: planforge build --model detector --target orin
     """
     with Terminal(verbose) as terminal:
-        job = Build(load_project(project), scope_of(model, variant, target), terminal, force)
+        job = BuildSession(load_project(project), scope_of(model, variant, target), terminal, force)
         if job.has_work or _only_table_is_due(job):
             from planforge.assets.execution import execute  # Dagster takes seconds to import
 
@@ -81,7 +81,7 @@ def build(
     raise typer.Exit(max(result.exit_status for result in results))
 
 
-def _only_table_is_due(job: Build) -> bool:
+def _only_table_is_due(job: BuildSession) -> bool:
     """As after a variant is removed. A refused input is no reason: it leaves the store as it was."""
     refused = any(status.failure for status in job.before)
     return not refused and table_is_due(job.planner, job.before if job.scope == EVERYTHING else None)

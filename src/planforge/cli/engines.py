@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from planforge.cli.output import age, print_table, say
-from planforge.pipeline.build import BuildResult
-from planforge.pipeline.status import EngineStatus
+from planforge.planning.build import BuildResult
+from planforge.planning.status import EngineStatus
 from planforge.reports.wording import size
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store

@@ -13,14 +13,14 @@ from planforge.cli.options import AsJson, ProjectPath, Verbose
 from planforge.cli.output import print_json, print_table, say
 from planforge.cli.terminal import Terminal
 from planforge.oneshot.scratch import given, require_writable
-from planforge.pipeline.planner import Planner
-from planforge.pipeline.plugins import find_here
+from planforge.planning.planner import Planner
 from planforge.project.loader import load_project
 from planforge.reports.wording import size
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import expanded, sha256
+from planforge.runtime.inference.release import find_plan
 from planforge.runtime.messages import Benchmark, Measurement, Plugin, Shape
-from planforge.runtime.release import find_plan
+from planforge.sources.plugins import find_here
 
 
 def report(

@@ -12,13 +12,13 @@ from planforge.cli.auditing import Hosts, Target
 from planforge.cli.options import AsJson, ProjectPath
 from planforge.cli.output import complain, print_json, print_table, say
 from planforge.cli.terminal import Terminal
-from planforge.pipeline.planner import Planner
+from planforge.planning.planner import Planner
 from planforge.project.loader import load_project
 from planforge.releases.catalogue import Place, choose_target, places_of
 from planforge.runtime.files import expanded
 
 if TYPE_CHECKING:
-    from planforge.releases.deploy import Delivery
+    from planforge.releases.deploy.rollout import Delivery
     from planforge.releases.release import Release
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A release of the project file, or a model.")]
@@ -31,7 +31,7 @@ AllowIoChange = Annotated[
 ]
 
 
-class Format(StrEnum):
+class ExportFormat(StrEnum):
     folder = "folder"
     cache = "cache"
     triton = "triton"
@@ -109,14 +109,16 @@ def deploy(
 
     Example: planforge deploy detector --target orin --host robot01
     """
-    from planforge.releases.deploy import Request, deploy
+    from planforge.releases.deploy.rollout import DeployRequest, deploy
     from planforge.releases.publish import resolve
 
     planner, target = _open(project, target)
     places_of(planner.project, target, host or ())  # a wrong call makes no release
     with Terminal() as terminal:
         made = resolve(planner, reference, target, terminal.reporter(reference))
-        deliveries = deploy(planner, made, Request(made.name, target, host or (), allow_io_change), terminal)
+        deliveries = deploy(
+            planner, made, DeployRequest(made.name, target, host or (), allow_io_change), terminal
+        )
     if as_json:
         print_json({"release": made, "hosts": deliveries})
     else:
@@ -138,12 +140,12 @@ def rollback(
 
     Example: planforge rollback detector --target orin
     """
-    from planforge.releases.deploy import Request, roll_back
+    from planforge.releases.deploy.rollout import DeployRequest, roll_back
 
     planner, target = _open(project, target)
     name, has_id, prefix = reference.partition("@")
     with Terminal() as terminal:
-        request = Request(name, target, host or (), allow_io_change)
+        request = DeployRequest(name, target, host or (), allow_io_change)
         deliveries = roll_back(planner, request, prefix if has_id else None, terminal)
     if as_json:
         print_json({"hosts": deliveries})
@@ -159,8 +161,8 @@ def export(
     project: ProjectPath = None,
     target: Target = None,
     kind: Annotated[
-        Format, typer.Option("--format", case_sensitive=False, help="What to write.")
-    ] = Format.folder,
+        ExportFormat, typer.Option("--format", case_sensitive=False, help="What to write.")
+    ] = ExportFormat.folder,
     tensorrt_version: Annotated[
         str | None, typer.Option(help="Of the TensorRT that will read a cache. Default: the target's.")
     ] = None,
@@ -170,7 +172,7 @@ def export(
 
     Example: planforge export detector --target orin --format triton --out model_repository
     """
-    from planforge.releases.export import export
+    from planforge.releases.export.formats import export
 
     planner, target = _open(project, target)
     with Terminal() as terminal:
@@ -196,7 +198,7 @@ def keygen(
 
     Example: planforge keygen ~/.config/planforge/release.key
     """
-    from planforge.releases.signing import generate
+    from planforge.releases.signing.envelopes import generate
 
     public = generate(expanded(file))
     say(f"Wrote {file}. Keep it secret, and name it in a target's `signing_key`.")

@@ -8,8 +8,8 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
 from planforge.cli.output import complain
-from planforge.pipeline.failures import Failure
-from planforge.pipeline.watcher import Watcher
+from planforge.planning.failures import Failure
+from planforge.planning.watcher import Watcher
 from planforge.reports.wording import printable
 from planforge.runtime.progress import Level, Reporter
 from planforge.store.manifest import Manifest, Slot

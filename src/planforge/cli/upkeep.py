@@ -7,7 +7,7 @@ import typer
 from planforge.cli.options import AsJson, ProjectPath
 from planforge.cli.output import print_json, say, say_lines
 from planforge.cli.terminal import Terminal
-from planforge.pipeline.planner import Planner
+from planforge.planning.planner import Planner
 from planforge.project.loader import load_project
 from planforge.reports.wording import size
 
@@ -24,7 +24,7 @@ def verify(
 
     Example: planforge verify
     """
-    from planforge.releases.verify import verify
+    from planforge.maintenance.verify import verify
 
     with Terminal() as terminal:
         found = verify(Planner(load_project(project)), accept_edits, terminal.reporter("verify"))
@@ -48,7 +48,7 @@ def gc(
 
     Example: planforge gc --dry-run
     """
-    from planforge.releases.collect import collect
+    from planforge.maintenance.gc import collect
 
     found = collect(load_project(project), dry_run)
     if as_json:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from planforge.datasets.settings import DatasetSettings
-from planforge.datasets.sources import Source, read_source, some_of
+from planforge.datasets.sources import SampleSource, read_source, some_of
 from planforge.runtime.errors import InputError
 
 Item = TypeVar("Item")
@@ -73,13 +73,13 @@ def _picked(settings: DatasetSettings) -> Iterator[Sample]:
         yield Sample(name, chosen, label, None if label is None else classes[label], label_problem=problem)
 
 
-def _existing(file: str, source: Source) -> str:
+def _existing(file: str, source: SampleSource) -> str:
     if source.listed and not os.path.isfile(file):  # noqa: PTH113
         raise InputError(f"{source.path} lists {file}, which does not exist; correct or remove that line")
     return file
 
 
-def _paired(sources: Mapping[str, Source]) -> dict[str, dict[str, str]]:
+def _paired(sources: Mapping[str, SampleSource]) -> dict[str, dict[str, str]]:
     files = {key: _by_stem(source) for key, source in sources.items()}
     stems = set[str]().union(*files.values())
     for key, found in files.items():
@@ -91,7 +91,7 @@ def _paired(sources: Mapping[str, Source]) -> dict[str, dict[str, str]]:
     return files
 
 
-def _by_stem(source: Source) -> dict[str, str]:
+def _by_stem(source: SampleSource) -> dict[str, str]:
     files: dict[str, str] = {}
     for name, file in source.files.items():
         if name.lower().endswith(".npz"):
@@ -104,7 +104,7 @@ def _by_stem(source: Source) -> dict[str, str]:
     return files
 
 
-def _class_indices(source: Source, order: Iterable[str] | None) -> dict[str, int]:
+def _class_indices(source: SampleSource, order: Iterable[str] | None) -> dict[str, int]:
     if order is None:
         return source.classes()
     indices = {label: index for index, label in enumerate(order)}

@@ -20,7 +20,7 @@ _LARGEST_LIST = 1 << 30
 
 
 @dataclass(frozen=True)
-class Source:
+class SampleSource:
     path: Path
     files: dict[str, str]
     """Absolute paths by name within the dataset."""
@@ -65,7 +65,7 @@ def some_of(names: Iterable[str], count: int = 3) -> str:
     return ", ".join(ordered[:count]) + (", ..." if len(ordered) > count else "")
 
 
-def read_source(path: Path) -> Source:
+def read_source(path: Path) -> SampleSource:
     try:
         source = _find(path.absolute())
     except FileNotFoundError:
@@ -87,15 +87,15 @@ def _is_sample(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
-def _find(path: Path) -> Source:
+def _find(path: Path) -> SampleSource:
     if path.is_dir():
         return _walk(path)
     if _is_sample(path.name) and path.is_file():
-        return Source(path, {path.name: str(path)})
+        return SampleSource(path, {path.name: str(path)})
     return _read_list(path)
 
 
-def _walk(root: Path) -> Source:
+def _walk(root: Path) -> SampleSource:
     """Visit each folder once, by a way without links if there is one."""
     files: dict[str, str] = {}
     folders: set[str] = set()
@@ -120,19 +120,19 @@ def _walk(root: Path) -> Source:
                 files[prefix + entry.name] = entry.path
     # Beside other samples, .npy files are someone's cache or labels.
     files = {name: file for name, file in files.items() if name[-4:].lower() != ".npy"} or files
-    return Source(root, files, frozenset(folders - {""}))
+    return SampleSource(root, files, frozenset(folders - {""}))
 
 
-def _read_list(path: Path) -> Source:
+def _read_list(path: Path) -> SampleSource:
     folder = str(path.parent)
     lines = [line.strip() for line in _text_of(path).splitlines()]
     entries = [_entry(line, f"{path}, line {at}") for at, line in enumerate(lines, 1) if line[:1] not in "#"]
     found = {os.path.normpath(os.path.join(folder, file)): number for file, number in entries}  # noqa: PTH118
     if not found:
-        return Source(path, {})
+        return SampleSource(path, {})
     start = os.path.commonprefix(list(found)).rfind("/") + 1  # noqa: RUF071
     files = {file[start:]: file for file in found}
-    return Source(
+    return SampleSource(
         path,
         files,
         folders=frozenset(name.partition("/")[0] for name in files if "/" in name),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from planforge.graph.external import initializers
+from planforge.graph.io.external import initializers
 
 Operand = ir.Value | np.ndarray | Sequence[int] | None
 """A node's input. Anything but a value becomes an initializer; a list of ints becomes INT64."""

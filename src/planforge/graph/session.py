@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from planforge.graph.files import is_big, save, to_bytes
+from planforge.graph.io.files import is_big, save, to_bytes
 from planforge.graph.nodes import static_shape
 from planforge.runtime.errors import PlanforgeError
 

@@ -18,7 +18,7 @@ _FILES = {
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
     """A file of the user's that a step read."""
 
     title: str
@@ -31,7 +31,7 @@ class Ancestry:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._manifests: dict[str, Manifest] = {}
-        self._samples: dict[tuple[str, str], list[Source]] = {}
+        self._samples: dict[tuple[str, str], list[SourceFile]] = {}
 
     def manifest(self, record_id: str) -> Manifest:
         if record_id not in self._manifests:
@@ -46,19 +46,19 @@ class Ancestry:
         earlier = (each for parent in self.parents(step).values() for each in self.line(parent))
         return list({each.id: each for each in (*earlier, step)}.values())
 
-    def sources(self, step: Manifest) -> Iterator[Source]:
+    def sources(self, step: Manifest) -> Iterator[SourceFile]:
         """What the step read itself."""
         yield from files_of(step)
         for role in step.datasets:
             yield from self.samples(step, role)
 
-    def samples(self, step: Manifest, role: str) -> list[Source]:
+    def samples(self, step: Manifest, role: str) -> list[SourceFile]:
         place = (step.datasets[role], role)
         if place not in self._samples:
             listing = self.store.records.get(step.datasets[role])
             what = "benchmark sample" if role == "samples" else f"{role} sample"
             self._samples[place] = [
-                Source(
+                SourceFile(
                     f"{what} {'/'.join(filter(None, (listing['dataset'], port, sample_title(sample))))}",
                     digest,
                 )
@@ -79,13 +79,13 @@ def sample_title(sample: dict[str, Any]) -> str:
     return f"{sample['name']}[{sample['row']}]" if "row" in sample else str(sample["name"])
 
 
-def files_of(step: Manifest) -> Iterator[Source]:
+def files_of(step: Manifest) -> Iterator[SourceFile]:
     """Its sources other than samples."""
     for role, digest in step.files.items():
-        yield Source(title_of(role), digest)
+        yield SourceFile(title_of(role), digest)
     for index, library in enumerate(step.settings.get("libraries", ())):
         if library["on_target"]:
-            yield Source(title_of(f"plugin:{index}"), library["sha256"])
+            yield SourceFile(title_of(f"plugin:{index}"), library["sha256"])
 
 
 def products(step: Manifest) -> dict[str, str]:

@@ -33,7 +33,7 @@ class Node:
             yield from child.walk()
 
 
-class Graph:
+class LineageGraph:
     """Every step on record. Unlike an audit, this reads all of the manifests."""
 
     def __init__(self, store: Store) -> None:

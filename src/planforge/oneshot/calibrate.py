@@ -5,19 +5,19 @@ from importlib import metadata
 from pathlib import Path
 
 from planforge.calibration.cache import CalibrationCache, assume_reader
-from planforge.graph.files import read_signature
+from planforge.graph.io.files import read_signature
 from planforge.oneshot.convert import build_to, companions, tell_assumptions
 from planforge.oneshot.pictures import SampleFlags
 from planforge.oneshot.plugins import plugin_sections
 from planforge.oneshot.record import Record
 from planforge.oneshot.scratch import TARGET, Section, given, models_files, require_writable, scratch_project
 from planforge.oneshot.shapes import ShapeFlags
-from planforge.pipeline.planner import Planner
-from planforge.pipeline.runner import Runner
-from planforge.pipeline.watcher import Watcher
+from planforge.planning.planner import Planner
+from planforge.planning.runner import Runner
+from planforge.planning.watcher import Watcher
 from planforge.project.scaffold import name_for
 from planforge.project.specs import engine_specs
-from planforge.runtime.cache_header import version_number
+from planforge.runtime.builder.cache_header import version_number
 from planforge.runtime.files import write_atomically
 from planforge.runtime.progress import Reporter
 

@@ -6,19 +6,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from planforge.datasets.settings import ImageSettings
-from planforge.graph.files import read_signature
-from planforge.graph.signature import Signature
+from planforge.graph.io.files import read_signature
+from planforge.graph.io.signature import Signature
 from planforge.oneshot.pictures import SampleFlags
 from planforge.oneshot.plugins import plugin_sections
 from planforge.oneshot.ranges import narrowed
 from planforge.oneshot.record import Record, record_of
 from planforge.oneshot.scratch import TARGET, Section, given, models_files, require_writable, scratch_project
 from planforge.oneshot.shapes import ShapeFlags
-from planforge.pipeline.make_engine import offer_timing_cache
-from planforge.pipeline.planner import Planner
-from planforge.pipeline.runner import Runner
-from planforge.pipeline.watcher import NOBODY, Watcher
-from planforge.precision.settings import QUANTIZED, needs_ranges
+from planforge.planning.planner import Planner
+from planforge.planning.runner import Runner
+from planforge.planning.watcher import NOBODY, Watcher
+from planforge.precision.formats import QUANTIZED, needs_ranges
 from planforge.project.guesses import takes_tokens
 from planforge.project.loader import project_from
 from planforge.project.scaffold import name_for
@@ -26,6 +25,7 @@ from planforge.project.specs import EngineSpec, engine_specs
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.files import write_atomically
 from planforge.runtime.progress import Reporter
+from planforge.steps.make_engine import offer_timing_cache
 
 # What a transformer wants: exact FP32 where it is FP32, and one stream so that CUDA graphs can replay it.
 _FOR_TOKENS = {"tf32": False, "optimization_level": 3, "aux_streams": 0, "profiling_verbosity": "detailed"}

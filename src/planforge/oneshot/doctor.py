@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 
 from planforge.oneshot.scratch import TARGET, Section, scratch_project
-from planforge.pipeline.planner import Planner
-from planforge.pipeline.runner import Runner
-from planforge.pipeline.watcher import Watcher
+from planforge.planning.planner import Planner
+from planforge.planning.runner import Runner
+from planforge.planning.watcher import Watcher
 from planforge.project.references import hint
 from planforge.project.schema import Project, Target
 from planforge.project.specs import EngineSpec, engine_specs

@@ -10,7 +10,7 @@ from planforge.oneshot.convert import Conversion, convert
 from planforge.oneshot.pictures import SampleFlags
 from planforge.oneshot.scratch import given
 from planforge.oneshot.shapes import ShapeFlags
-from planforge.pipeline.watcher import Watcher
+from planforge.planning.watcher import Watcher
 from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.progress import Level, Reporter
 

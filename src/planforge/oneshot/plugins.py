@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from planforge.graph.signature import Signature
+from planforge.graph.io.signature import Signature
 from planforge.oneshot.scratch import Section, given
-from planforge.pipeline.plugins import USUAL_FOLDERS, find_here
+from planforge.sources.plugins import USUAL_FOLDERS, find_here
 
 
 def plugin_sections(signature: Signature, libraries: Sequence[str], symbols: Sequence[str]) -> list[Section]:

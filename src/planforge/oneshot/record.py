@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from planforge.pipeline.planner import Planner
-from planforge.precision.settings import QUANTIZED
+from planforge.planning.planner import Planner
+from planforge.precision.formats import QUANTIZED
 from planforge.project.specs import EngineSpec
 from planforge.store.manifest import Manifest
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from planforge.pipeline.planner import Planner
+from planforge.planning.planner import Planner
 from planforge.project.loader import FILE_NAME, project_from
 from planforge.project.schema import DEFAULT_TARGET
 from planforge.runtime.errors import InputError

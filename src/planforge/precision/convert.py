@@ -7,20 +7,22 @@ import numpy as np
 import onnx_ir as ir
 
 from planforge.graph.nodes import opset_of, required
-from planforge.graph.opset import LOWEST_OPSET, to_opset
-from planforge.precision import casts, implicit, ops, qdq
+from planforge.graph.opset.convert import LOWEST_OPSET, to_opset
+from planforge.precision import ops
 from planforge.precision.costs import Costs, count_costs
 from planforge.precision.editor import Editor
 from planforge.precision.flags import flags_and_pins
+from planforge.precision.float import casts
+from planforge.precision.formats import QUANTIZED
 from planforge.precision.ops import name_of
-from planforge.precision.placement import place, shared_ranges
-from planforge.precision.plan import Plan, is_prequantized, make_plan, usable
+from planforge.precision.plan import PrecisionPlan, is_prequantized, make_plan, usable
+from planforge.precision.quantize import implicit, qdq
+from planforge.precision.quantize.placement import place, shared_ranges
 from planforge.precision.recipe import Recipe
-from planforge.precision.settings import QUANTIZED
 from planforge.precision.summary import Lift, Summary, total_shares
 from planforge.runtime.messages import Typing
 
-__all__ = ["Converted", "Recipe", "Source", "convert"]
+__all__ = ["Converted", "Recipe", "SourceModel", "convert"]
 
 _WIDTHS = {"int8": 8, "fp8": 8, "fp16": 16, "bf16": 16, "fp32": 32}
 
@@ -36,11 +38,11 @@ class Converted:
 
 def convert(model: ir.Model, recipe: Recipe) -> Converted:
     """Convert a specialised model. Its inputs and outputs keep their names and types."""
-    return Source.of(model, recipe).convert()
+    return SourceModel.of(model, recipe).convert()
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceModel:
     """A model in FP32 and at the opset that its recipe needs, from which any number of conversions start."""
 
     model: ir.Model
@@ -51,7 +53,7 @@ class Source:
     """Weights to use in place of a layer's own, if that layer is quantized."""
 
     @classmethod
-    def of(cls, model: ir.Model, recipe: Recipe) -> "Source":
+    def of(cls, model: ir.Model, recipe: Recipe) -> "SourceModel":
         prequantized = is_prequantized(model)
         if prequantized:
             recipe = replace(recipe, quantization="qdq")
@@ -87,10 +89,10 @@ class Source:
         fp16_scales = self.recipe.strong and self.recipe.floats == "fp16"
         return replace(qdq.FORMATS[self.recipe.precision], fp16_scales=fp16_scales)
 
-    def lifting(self, lifts: tuple[Lift, ...]) -> "Source":
+    def lifting(self, lifts: tuple[Lift, ...]) -> "SourceModel":
         return replace(self, recipe=replace(self.recipe, lifted=self.recipe.lifted + lifts))
 
-    def plan(self) -> Plan:
+    def plan(self) -> PrecisionPlan:
         return make_plan(self.model, self.recipe, self.authors_fp32)
 
     def convert(self) -> Converted:
@@ -139,7 +141,7 @@ def _least_opset(recipe: Recipe, prequantized: bool) -> int:
     return 19 if fp16_scales or recipe.precision == "fp8" else LOWEST_OPSET
 
 
-def _write_qdq(model: ir.Model, source: Source, plan: Plan) -> None:
+def _write_qdq(model: ir.Model, source: SourceModel, plan: PrecisionPlan) -> None:
     recipe, ranges = source.recipe, source.recipe.ranges or {}
     quantizer = qdq.Quantizer(model, source.format)
     readers = place(model.graph, plan, ranges)
@@ -153,7 +155,7 @@ def _write_qdq(model: ir.Model, source: Source, plan: Plan) -> None:
         plan.lowered.update(quantizer.added)
 
 
-def _summarise(source: Source, plan: Plan) -> Summary:
+def _summarise(source: SourceModel, plan: PrecisionPlan) -> Summary:
     recipe, costs = source.recipe, source.costs.shares
 
     def precision_of(name: str) -> str:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from planforge.graph.external import weight_bytes
-from planforge.graph.fold import Folding, fold
+from planforge.graph.io.external import weight_bytes
 from planforge.graph.nodes import static_shape
+from planforge.graph.passes.fold import Folding, fold
 from planforge.precision import ops
 from planforge.runtime.messages import Shape
 

@@ -3,13 +3,14 @@
 import onnx_ir as ir
 
 from planforge.graph.nodes import is_custom, subgraphs
-from planforge.precision import casts, ops
-from planforge.precision.implicit import outside_int8
-from planforge.precision.plan import Plan
+from planforge.precision import ops
+from planforge.precision.float import casts
+from planforge.precision.plan import PrecisionPlan
+from planforge.precision.quantize.implicit import outside_int8
 from planforge.runtime.messages import Typing
 
 
-def flags_and_pins(model: ir.Model, plan: Plan, floats: str, by_cache: bool) -> Typing:
+def flags_and_pins(model: ir.Model, plan: PrecisionPlan, floats: str, by_cache: bool) -> Typing:
     nodes = list(model.graph.all_nodes())
     flags = {floats, *plan.quantized.values()} - {"fp32"}
     values = (value for node in nodes for value in (*node.inputs, *node.outputs) if value)

@@ -10,18 +10,18 @@ import onnx_ir as ir
 
 from planforge.graph.nodes import constant, opset_of
 from planforge.precision import ops
-from planforge.precision.casts import is_retypable
-from planforge.precision.hazards import FP16_TINY, find_hazards
+from planforge.precision.float.casts import is_retypable
+from planforge.precision.float.hazards import FP16_TINY, find_hazards
+from planforge.precision.formats import QUANTIZED, KeepFp32
 from planforge.precision.ops import name_of
 from planforge.precision.recipe import Recipe
-from planforge.precision.settings import QUANTIZED, KeepFp32
 from planforge.runtime.errors import InputError
 
 _FP8_TYPES = (ir.DataType.FLOAT8E4M3FN,)
 
 
 @dataclass
-class Plan:
+class PrecisionPlan:
     """By node name."""
 
     lowered: set[str] = field(default_factory=set)
@@ -39,9 +39,9 @@ class Plan:
         self.reasons = {**reasons, **self.reasons}
 
 
-def make_plan(model: ir.Model, recipe: Recipe, authors_fp32: frozenset[str]) -> Plan:
+def make_plan(model: ir.Model, recipe: Recipe, authors_fp32: frozenset[str]) -> PrecisionPlan:
     """Plan for a model that is all FP32. `authors_fp32` are the nodes that its author did not lower."""
-    plan = Plan()
+    plan = PrecisionPlan()
     nodes = [node for node in model.graph.all_nodes() if node.op_type != "Constant"]
     plan.keep(_chosen(nodes, recipe.keep_fp32, plan.warnings))
     plan.keep({lift.node: lift.why for lift in recipe.lifted if lift.to == "fp32"})
@@ -89,7 +89,7 @@ def _chosen(nodes: list[ir.Node], keep: KeepFp32, warnings: list[str]) -> dict[s
     return reasons
 
 
-def _choose_quantized(nodes: list[ir.Node], recipe: Recipe, plan: Plan) -> None:
+def _choose_quantized(nodes: list[ir.Node], recipe: Recipe, plan: PrecisionPlan) -> None:
     if recipe.ranges is None:
         raise InputError(
             f"{recipe.precision.upper()} needs the range of each tensor, and there is no calibration. "
@@ -130,7 +130,7 @@ def _lacks_kernel(layer: ir.Node, precision: str) -> str | None:
     return None
 
 
-def _follow_existing_qdq(nodes: list[ir.Node], recipe: Recipe, plan: Plan) -> None:
+def _follow_existing_qdq(nodes: list[ir.Node], recipe: Recipe, plan: PrecisionPlan) -> None:
     for layer in nodes:
         if layer.op_type in ops.LAYERS:
             sources = [value.producer() for value in ops.operands(layer)]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from planforge.precision.settings import QUANTIZED, KeepFp32, Precision, Quantization, TypingMode
+from planforge.precision.formats import QUANTIZED, KeepFp32, Precision, Quantization, TypingMode
 from planforge.precision.summary import Lift
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Abilities, Shape

@@ -17,7 +17,7 @@ from planforge.accuracy.settings import AccuracySettings
 from planforge.calibration.settings import Method
 from planforge.datasets.inputs import ImageSize
 from planforge.datasets.settings import ImageSettings
-from planforge.precision.settings import QUANTIZED, Precision, Quantization
+from planforge.precision.formats import QUANTIZED, Precision, Quantization
 from planforge.project.references import DatasetName, TargetName, require_among
 from planforge.project.tuning import Tuning
 from planforge.settings import (

@@ -16,10 +16,10 @@ from planforge.datasets.loader import Loader
 from planforge.datasets.settings import DatasetSettings
 from planforge.datasets.sources import is_archive
 from planforge.datasets.stacks import rows_in
-from planforge.graph.files import load, read_signature
-from planforge.graph.prepare import prepare
-from planforge.graph.shapes import UnfitShapesError, fix_shapes
-from planforge.graph.signature import Signature
+from planforge.graph.io.files import load, read_signature
+from planforge.graph.io.signature import Signature
+from planforge.graph.passes.prepare import prepare
+from planforge.graph.passes.shapes import UnfitShapesError, fix_shapes
 from planforge.project.guesses import (
     Extent,
     dynamic_axes,
@@ -30,7 +30,7 @@ from planforge.project.guesses import (
 )
 from planforge.project.model import InputSettings, Shapes
 from planforge.project.profiles import model_inputs, resolve_profiles
-from planforge.runtime import host
+from planforge.runtime.device import host
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import write_atomically
 

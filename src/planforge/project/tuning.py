@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
-from planforge.precision.settings import KeepFp32, TypingMode
+from planforge.precision.formats import KeepFp32, TypingMode
 from planforge.runtime.messages import TACTIC_SOURCES, BuilderOptions
 from planforge.settings import AnyCase, Count, OneOrMore, Settings, Size
 

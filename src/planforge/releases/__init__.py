@@ -1,1 +1,1 @@
-"""Releases: making, signing, exporting, deploying and auditing them."""
+"""Releases: choosing, gating and publishing them, and the ledger of where they went."""

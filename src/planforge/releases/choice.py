@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from planforge.pipeline.planner import Planner
-from planforge.pipeline.status import EngineStatus, engine_status
+from planforge.planning.planner import Planner
+from planforge.planning.status import EngineStatus, engine_status
 from planforge.project.shipping import ReleaseSettings
 from planforge.project.specs import Scope, engine_specs
 from planforge.releases import gates

@@ -4,17 +4,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from planforge.lineage.summary import preprocessing
-from planforge.pipeline.orders import BuildEngine
-from planforge.pipeline.planner import Planner
+from planforge.planning.planner import Planner
 from planforge.project.shipping import ReleaseSettings
 from planforge.releases.catalogue import release_targets, releases_of, require_known
 from planforge.releases.choice import Choice, choose
 from planforge.releases.gates import first_release_notes, require_sound_revocations
 from planforge.releases.ledger import Ledger
 from planforge.releases.release import Member, PluginFile, Release
-from planforge.releases.signing import key_id, load_private_key
+from planforge.releases.signing.envelopes import key_id, load_private_key
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import TensorSpec
+from planforge.steps.orders import BuildEngine
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.documents import digest_of, typed
 from planforge.store.manifest import timestamp

@@ -6,14 +6,14 @@ from typing import Any
 
 from planforge.accuracy.verdict import Verdict
 from planforge.lineage.revocations import Revocations
-from planforge.pipeline.keys import keyed
-from planforge.pipeline.planner import Planner
+from planforge.planning.planner import Planner
 from planforge.project.shipping import Destination, ReleaseSettings
 from planforge.project.specs import Scope, engine_specs
 from planforge.releases.release import Member, Release, Timing
+from planforge.runtime.builder.layers import why_not_on_dla
 from planforge.runtime.errors import PlanforgeError
-from planforge.runtime.layers import why_not_on_dla
 from planforge.runtime.messages import Layer
+from planforge.steps.keys import keyed
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.documents import typed
 from planforge.store.manifest import Manifest

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from planforge.pipeline.planner import Planner
+from planforge.planning.planner import Planner
 from planforge.releases.catalogue import places_of, releases_of, require_known
 from planforge.releases.ledger import Entry, Ledger
 from planforge.store.blobs import DamagedRecordError
@@ -24,14 +24,14 @@ class Listed:
 
 
 @dataclass(frozen=True)
-class History:
+class ReleaseHistory:
     releases: list[Listed]
     deployments: list[Entry]
     """How each try ended. One that is only `started` was interrupted."""
     problems: list[str]
 
 
-def history(planner: Planner, name: str, target: str) -> History:
+def history(planner: Planner, name: str, target: str) -> ReleaseHistory:
     """It takes in all that happened on the target's present hosts, whichever target they were in then."""
     project, ledger = planner.project, Ledger(planner.store)
     require_known(
@@ -62,7 +62,7 @@ def history(planner: Planner, name: str, target: str) -> History:
             releases.append(_listed(planner, ledger, release_id, live_at[release_id]))
         except DamagedRecordError as error:
             problems.append(f"release {release_id}: {error}")
-    return History(releases, sorted(told, key=lambda entry: entry.time), problems)
+    return ReleaseHistory(releases, sorted(told, key=lambda entry: entry.time), problems)
 
 
 def _listed(planner: Planner, ledger: Ledger, release_id: str, live_at: list[str]) -> Listed:

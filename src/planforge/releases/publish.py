@@ -4,16 +4,16 @@ import json
 from contextlib import nullcontext
 from dataclasses import replace
 
-from planforge.pipeline.planner import Planner
+from planforge.planning.planner import Planner
 from planforge.releases.draft import draft
 from planforge.releases.gates import require_shippable
 from planforge.releases.ledger import Entry, Ledger
 from planforge.releases.release import ENVELOPE, STATEMENT, Release
-from planforge.releases.signing import load_private_key, sign
-from planforge.releases.statement import statement_for
+from planforge.releases.signing.envelopes import load_private_key, sign
+from planforge.releases.signing.statement import statement_for
 from planforge.runtime.errors import InputError
+from planforge.runtime.inference.release import RECORD
 from planforge.runtime.progress import SILENT, Reporter
-from planforge.runtime.release import RECORD
 from planforge.store.documents import plain
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from planforge.runtime.inference.release import FORMAT, RECORD
 from planforge.runtime.messages import BuilderOptions, Fingerprint, Profile, Shape, TensorSpec
-from planforge.runtime.release import FORMAT, RECORD
 from planforge.store.store import Store
 
 STATEMENT = "provenance.json"

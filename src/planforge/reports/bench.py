@@ -15,9 +15,9 @@ from planforge.datasets.settings import DatasetSettings
 from planforge.datasets.sources import is_archive
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Benchmark, Measurement, Plan, Shape, ShapeRange
-from planforge.runtime.plan import read_header
 from planforge.runtime.progress import SILENT, Reporter
 from planforge.runtime.samples import write_samples
+from planforge.runtime.tensorrt.header import read_header
 from planforge.targets.settings import Connection
 from planforge.targets.worker import Worker
 

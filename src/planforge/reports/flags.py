@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from planforge.precision.settings import QUANTIZED
+from planforge.precision.formats import QUANTIZED
 from planforge.reports.row import Row
 
 LEAST_NOISE = 0.03

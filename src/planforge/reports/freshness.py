@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from planforge.pipeline.planner import Planner
-from planforge.pipeline.status import EngineStatus
+from planforge.planning.planner import Planner
+from planforge.planning.status import EngineStatus
 from planforge.reports.row import SCHEMA_VERSION
 from planforge.reports.subjects import Subject, subjects_of
 from planforge.store.documents import digest_of

@@ -17,7 +17,7 @@ from planforge.store.store import Store
 _COLUMNS = {column.name for column in fields(Row)}
 
 
-class History:
+class BenchmarkHistory:
     def __init__(self, store: Store) -> None:
         self._records = store.records
         self._index = store.root / "history"

@@ -9,8 +9,8 @@ import jinja2
 from markupsafe import Markup
 
 from planforge import __version__
-from planforge.lineage.trees import Graph, Node
-from planforge.pipeline.planner import Planner
+from planforge.lineage.trees import LineageGraph, Node
+from planforge.planning.planner import Planner
 from planforge.precision.summary import Lift
 from planforge.reports import plots, text
 from planforge.reports.export import write_files
@@ -65,7 +65,7 @@ class _Page:
         self._planner = planner
         self._table = table
         self._reporter = reporter
-        self._graph = Graph(planner.store)
+        self._graph = LineageGraph(planner.store)
         self._results = {subject.slot[1:]: subject.results for subject in table.subjects}
 
     def render(self) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeVar, get_args
 
-from planforge.precision.settings import Precision
+from planforge.precision.formats import Precision
 
 Key = TypeVar("Key")
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from planforge.pipeline.planner import Planner
-from planforge.pipeline.status import EngineStatus, engine_statuses
-from planforge.pipeline.step import Step
+from planforge.planning.planner import Planner
+from planforge.planning.status import EngineStatus, engine_statuses
 from planforge.reports.row import Status
 from planforge.runtime.errors import PlanforgeError
+from planforge.steps.step import Step
 from planforge.store.manifest import Kind, Manifest, Slot
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from planforge.pipeline.planner import Planner
+from planforge.planning.planner import Planner
 from planforge.reports.columns import rows_of
 from planforge.reports.flags import with_regressions, with_slow_quantization
 from planforge.reports.freshness import note_written, table_folder, version_of
-from planforge.reports.history import History
+from planforge.reports.history import BenchmarkHistory
 from planforge.reports.row import Row
 from planforge.reports.subjects import Subject, subjects_of
 from planforge.runtime.progress import SILENT, Reporter
@@ -35,7 +35,7 @@ def read_table(planner: Planner, reporter: Reporter = SILENT) -> Table:
     subjects = subjects_of(planner)
     current = with_slow_quantization([row for subject in subjects for row in _with_gap(subject)])
     # A timing is in the history again each time that its engine's accuracy was judged anew. The last counts.
-    kept = {_timing(row): row for row in History(planner.store).rows(reporter)}
+    kept = {_timing(row): row for row in BenchmarkHistory(planner.store).rows(reporter)}
     for row in current:
         kept.pop(_timing(row), None)
     earlier = sorted(kept.values(), key=lambda row: row.recorded_at or "", reverse=True)
@@ -52,13 +52,13 @@ def update_table(planner: Planner, reporter: Reporter = SILENT) -> Table:
     with store.lock("table"), store.scratch():  # which keeps gc from the records being written
         planner.reassess()
         table = read_table(planner, reporter)
-        _remember(History(store), table.subjects)
+        _remember(BenchmarkHistory(store), table.subjects)
         write_files(table.rows, table_folder(store))
         note_written(store, table.version)
     return table
 
 
-def _remember(history: History, subjects: Sequence[Subject]) -> None:
+def _remember(history: BenchmarkHistory, subjects: Sequence[Subject]) -> None:
     for subject in subjects:
         if subject.slot.kind in subject.results:
             history.add(rows_of(subject))

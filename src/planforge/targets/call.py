@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from planforge.runtime import codec, transfer, wire
+from planforge.runtime.device.stamp import Survey
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.messages import Plugin, Probe, Request
 from planforge.runtime.progress import Reporter
-from planforge.runtime.stamp import Survey
+from planforge.runtime.worker import codec, transfer, wire
 from planforge.targets import failures
 from planforge.targets.link import Link
 from planforge.targets.settings import Connection
@@ -41,9 +41,9 @@ class Call:
             raise wire.Failed(outcome.kind, self._in_our_names(outcome.message)).error()
         return reply
 
-    def _order(self) -> wire.Order:
+    def _order(self) -> wire.Envelope:
         connection = self._connection
-        return wire.Order(
+        return wire.Envelope(
             request=self._done or self._request,
             runtime=connection.runtime,
             device=connection.device,
@@ -56,7 +56,7 @@ class Call:
     def _follow(self, link: Link) -> wire.Done | wire.Failed | wire.Died:
         while True:
             match message := link.receive():
-                case wire.Log():
+                case wire.LogRecord():
                     self._reporter.log(message.level, self._in_our_names(message.message))
                 case wire.Progress():
                     self._reporter.progress(message.task, message.done, message.total)

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from planforge.runtime import codec
+from planforge.runtime.device.stamp import Dependencies, Stamp, Survey, stamp
 from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.messages import Device
-from planforge.runtime.stamp import Sources, Stamp, Survey, stamp
-from planforge.store.documents import digest_of
+from planforge.store.documents import digest_of, plain, typed
 from planforge.store.notes import Notes
 from planforge.targets import shell
 from planforge.targets.link import worker_code
@@ -30,11 +29,11 @@ class KnownDevice:
 
 
 @dataclass(frozen=True)
-class _Note:
+class _DeviceNote:
     known: KnownDevice
     place: str  # which GPU of which host
     settings: str
-    sources: Sources
+    sources: Dependencies
     stamp: str
 
 
@@ -70,13 +69,13 @@ def observe(
     return new.known
 
 
-def _still_holds(note: _Note, worker: Worker) -> bool:
+def _still_holds(note: _DeviceNote, worker: Worker) -> bool:
     return note.settings == _settings(worker.connection) and note.stamp == _stamp(worker, note.sources)
 
 
-def _probe(worker: Worker, files: tuple[str, ...]) -> _Note:
+def _probe(worker: Worker, files: tuple[str, ...]) -> _DeviceNote:
     found, connection = worker.ask(Survey(files)), worker.connection
-    return _Note(
+    return _DeviceNote(
         known=KnownDevice(found.device, datetime.now(UTC), found.files),
         place=digest_of([connection.ssh, connection.device]),
         settings=_settings(connection),
@@ -100,7 +99,7 @@ def _settings(connection: Connection) -> str:
     return digest_of([getattr(connection, name) for name in names])
 
 
-def _stamp(worker: Worker, sources: Sources) -> str:
+def _stamp(worker: Worker, sources: Dependencies) -> str:
     connection = worker.connection
     if connection.shares_files and not _is_wrapped(connection):
         seen = stamp(sources, shell.interpreter(connection), shell.local_environment(connection))
@@ -118,27 +117,27 @@ def _is_wrapped(connection: Connection) -> bool:
         return file.read(2) == b"#!"
 
 
-def _read(notes: Notes, worker: Worker) -> _Note | None:
-    document: Any = notes.get(_name(worker))
+def _read(notes: Notes, worker: Worker) -> _DeviceNote | None:
     try:
-        device, sources = codec.decode(document["device"]), codec.decode(document["sources"])
-        known = KnownDevice(device, datetime.fromisoformat(document["seen"]), document["files"])
-        return _Note(known, document["place"], document["settings"], sources, document["stamp"])
-    except (KeyError, TypeError, ValueError):  # none yet, or one from another version
+        document = {name: _untagged(value) for name, value in notes.get(_name(worker)).items()}
+        return typed(_DeviceNote, {**document, "known": document})
+    except (AttributeError, ValueError):  # none yet, or a damaged one
         return None
 
 
-def _write(notes: Notes, worker: Worker, note: _Note) -> None:
-    document = {
-        "device": codec.encode(note.known.device),
-        "seen": note.known.seen.isoformat(),
-        "files": note.known.files,
-        "place": note.place,
-        "settings": note.settings,
-        "sources": codec.encode(note.sources),
-        "stamp": note.stamp,
-    }
-    notes.put(_name(worker), document)
+def _untagged(value: Any) -> Any:
+    """The first release wrote the worker's wire format, which tags each object with its class's module."""
+    match value:
+        case {"type": str(), "fields": dict(fields)}:
+            return {name: _untagged(each) for name, each in fields.items()}
+        case {"dict": list(pairs)}:
+            return {name: _untagged(each) for name, each in pairs}
+    return value
+
+
+def _write(notes: Notes, worker: Worker, note: _DeviceNote) -> None:
+    document = plain(note)
+    notes.put(_name(worker), document.pop("known") | document)
 
 
 def _name(worker: Worker) -> str:

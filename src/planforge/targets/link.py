@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from planforge.runtime import bootstrap, wire
 from planforge.runtime.errors import PlanforgeError, UnreachableError
+from planforge.runtime.worker import bootstrap, wire
 from planforge.targets import failures, ssh
 from planforge.targets.pipes import Pipes, Silence
 from planforge.targets.settings import Connection
@@ -44,7 +44,7 @@ class Code:
 
 @functools.cache
 def worker_code() -> Code:
-    return Code.read(Path(bootstrap.__file__).parent)
+    return Code.read(Path(bootstrap.__file__).parents[1])
 
 
 class Link:

@@ -7,7 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from planforge.runtime import compat, gpus, host, plugins
+from planforge.runtime.cuda import gpus
+from planforge.runtime.device import host
+from planforge.runtime.tensorrt import compat, plugins
 from tests.support.standin import cuda
 from tests.support.standin.building import TIMINGS, Builder, OnnxParser
 from tests.support.standin.device import Device

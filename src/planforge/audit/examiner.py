@@ -1,0 +1,118 @@
+"""Holding one file against the store's records."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from planforge.audit.findings import Finding, Verdict, foreign
+from planforge.audit.freshness import Freshness
+from planforge.lineage.ancestry import Ancestry
+from planforge.lineage.summary import Lineage, engine_makers, findings, summarise
+from planforge.planning.planner import Planner
+from planforge.releases.deploy.compatibility import why_unloadable
+from planforge.releases.gates import failed_gates
+from planforge.releases.release import Release
+from planforge.releases.signing.statement import member_lineage
+from planforge.runtime.deploy.inventory import Found
+from planforge.runtime.messages import BuilderOptions, Fingerprint
+from planforge.store.blobs import DamagedRecordError
+from planforge.store.documents import typed
+from planforge.store.manifest import Manifest, Slot
+
+Fits = dict[Verdict, list[str]]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where a file was found."""
+
+    host: str | None
+    target: str | None
+    device: Fingerprint | str | None
+    """What must load it, or why TensorRT does not start there, if either is known."""
+    release: Release | None
+    """The release that has a file of this name at this place."""
+
+
+class Examiner:
+    """`doubts` are reasons to vouch for nothing."""
+
+    def __init__(self, planner: Planner, doubts: Sequence[str]) -> None:
+        self._planner = planner
+        self._revocations = planner.revocations
+        self._ancestry = Ancestry(planner.store)
+        self._freshness = Freshness(planner, self._ancestry)
+        self._doubts = doubts
+
+    def examine(self, file: Found, setting: Setting) -> Finding:
+        fits: Fits = defaultdict(list, {"unknown": list(self._doubts)})
+        release, name = setting.release, PurePosixPath(file.path).name
+        if release and file.sha256 and release.files[name] != file.sha256:
+            fits["modified"].append(
+                f"{release} has {release.files[name][:12]} here, and the file is {file.sha256[:12]}"
+            )
+        revoked = self._revocations.by_digest
+        if revocation := revoked.get(file.sha256 or "") or revoked.get(file.plan_sha256 or ""):
+            fits["revoked"].append(revocation.about("the engine"))
+        lineage: Lineage = {}
+        if not release or release.model_of(name) or not file.sha256:
+            try:
+                lineage = self._engine(file, setting, fits)
+            except DamagedRecordError as error:
+                fits["unknown"].append(f"its lineage cannot be told: {error}")
+        return Finding.of(file, setting.host, fits, lineage, str(release) if release else None)
+
+    def missing(self, path: str, host: str | None, release: Release) -> Finding:
+        lineage: Lineage = {}
+        if model := release.model_of(PurePosixPath(path).name):
+            with suppress(DamagedRecordError):
+                lineage = member_lineage(self._ancestry, release.models[model])
+        return Finding(
+            path,
+            host,
+            "missing",
+            [f"{release} has this file, and it is not there"],
+            lineage,
+            None,
+            str(release),
+        )
+
+    def _engine(self, file: Found, setting: Setting, fits: Fits) -> Lineage:
+        release = setting.release
+        model = release and release.model_of(PurePosixPath(file.path).name)
+        if release and model and (member := release.models[model]).sha256 == file.sha256:
+            build = self._ancestry.manifest(member.manifests["engine"])
+            self._judge([build], setting, fits, [Slot("engine", model, member.variant, release.target)])
+            fits["stale"] += failed_gates(self._planner, release, model, setting.target or release.target)
+            return member_lineage(self._ancestry, member)
+        digest = file.plan_sha256 or file.sha256
+        builds = engine_makers(self._ancestry.store, digest) if digest else []
+        if not builds:
+            self._judge_foreign(file, setting.device, fits)
+            return {}
+        # The same bytes may have been built again, from inputs that are sound.
+        sound = [build for build in builds if not self._revocations.behind(build)] or builds
+        self._judge(sound, setting, fits)
+        return summarise(self._ancestry, sound[-1], findings(self._ancestry, builds))
+
+    def _judge(
+        self, builds: Sequence[Manifest], setting: Setting, fits: Fits, own: Sequence[Slot] = ()
+    ) -> None:
+        build, device = builds[-1], setting.device
+        fits["revoked"] += self._revocations.behind(build).values()
+        if isinstance(device, Fingerprint):
+            built = Fingerprint(**build.settings["device"])
+            fits["incompatible"] += why_unloadable(
+                built, typed(BuilderOptions, build.settings["options"]), device
+            )
+        elif device:
+            fits["incompatible"].append(device)
+        fits["stale"] += self._freshness.why_stale(builds, setting.target, own)
+
+    def _judge_foreign(self, file: Found, device: Fingerprint | str | None, fits: Fits) -> None:
+        fits["unknown"] += ["this store did not build it"] * bool(file.sha256) + [foreign(file)]
+        reason = file.header.why_incompatible(device) if isinstance(device, Fingerprint) else device
+        if reason and file.header.runtime:
+            fits["incompatible"].append(reason)

@@ -1,0 +1,73 @@
+"""What an audit says of one file."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from planforge.runtime.deploy.inventory import Found
+from planforge.runtime.errors import InputError
+
+Verdict = Literal[
+    "unreachable", "missing", "modified", "revoked", "incompatible", "unknown", "stale", "current"
+]
+
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+"""The first that fits holds."""
+FAILING = VERDICTS[:-2]
+
+
+@dataclass(frozen=True)
+class Finding:
+    path: str
+    host: str | None
+    verdict: Verdict
+    reasons: list[str]
+    lineage: dict[str, Any] = field(default_factory=dict)
+    sha256: str | None = None
+    release: str | None = None
+    """The one that this place should hold, as NAME@ID."""
+    header: dict[str, Any] | None = None
+    """What the file says of itself."""
+
+    @classmethod
+    def of(
+        cls,
+        file: Found,
+        host: str | None,
+        fits: Mapping[Verdict, Sequence[str]],
+        lineage: dict[str, Any],
+        release: str | None,
+    ) -> "Finding":
+        """`fits` has the reasons for each verdict. All are told, the worst first."""
+        verdicts = [verdict for verdict in VERDICTS if fits.get(verdict)] or ["current"]
+        reasons = list(dict.fromkeys(reason for verdict in verdicts for reason in fits.get(verdict, ())))
+        header = file.header
+        told = {"runtime": header.runtime, "version": header.version, "metadata": header.metadata}
+        return cls(
+            file.path,
+            host,
+            verdicts[0],
+            reasons,
+            lineage,
+            file.sha256,
+            release,
+            told if file.is_engine else None,
+        )
+
+
+def foreign(file: Found) -> str:
+    """What the header tells of an engine that has no record."""
+    if file.sha256 is None:
+        return "it cannot be read; check that it is a plain file, and its permissions"
+    if file.header.runtime is None:
+        return "its header is that of no known TensorRT"
+    prefixed = ", behind a JSON prefix as Ultralytics writes one" if file.header.metadata is not None else ""
+    return f"its header says {file.header}{prefixed}"
+
+
+def failing(words: Iterable[str]) -> tuple[Verdict, ...]:
+    """The verdicts that `--fail-on` names."""
+    named = {word.strip().lower() for each in words for word in each.split(",")}
+    if wrong := named - {*VERDICTS, "none"}:
+        raise InputError(f"{min(wrong)!r} is not a verdict. Choose from {', '.join(VERDICTS)}, or none.")
+    return tuple(verdict for verdict in VERDICTS if verdict in named) if named else FAILING

@@ -1,0 +1,1 @@
+"""Questions about a whole graph, which leave it unchanged."""

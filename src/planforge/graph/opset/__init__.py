@@ -1,0 +1,1 @@
+"""Moving a graph to the opset and the operators that a target supports."""

@@ -1,0 +1,105 @@
+"""Moving a model to another opset.
+
+onnx.version_converter is not used: it has no way down for most ops of 18 and later, refuses plugins in
+the default domain, and needs the model serialised.
+"""
+
+from collections.abc import Collection
+
+import onnx
+import onnx_ir as ir
+
+from planforge.graph.edit import Editor
+from planforge.graph.nodes import describe, formal_type, inner_nodes, is_standard, opset_of, schema, type_name
+from planforge.graph.opset.adapters import CHANGES, Unconvertible
+from planforge.graph.opset.decompose import decompose
+from planforge.graph.opset.operators import DECOMPOSABLE
+from planforge.graph.passes.fold import Folding, Walk, annotate
+from planforge.graph.passes.infer import ShapeError
+from planforge.runtime.errors import InputError
+
+LOWEST_OPSET = 13
+"""The first with per-channel Q/DQ. Every supported TensorRT parses it, so nothing is moved below it."""
+
+
+def to_opset(model: ir.Model, version: int, operators: Collection[str] = ()) -> ir.Model:
+    """The same model in another opset. With `operators`, others are written out in those where possible."""
+    if not LOWEST_OPSET <= version <= (newest := onnx.defs.onnx_opset_version()):
+        raise InputError(f"Cannot move a model to opset {version}; choose {LOWEST_OPSET} to {newest}.")
+    model = model.clone()
+    annotate(model)
+    mover = _Mover(model, version, operators)
+    for node in list(model.graph.all_nodes()):
+        try:
+            mover.move(node, opset_of(model))
+        except (Unconvertible, ShapeError) as error:
+            reason = error if isinstance(error, Unconvertible) else "it has no simpler form for these inputs"
+            raise InputError(
+                f"{describe(node)} cannot be moved from opset {opset_of(model)} to {version}, "
+                f"because {reason}. Export the model with opset {version}, or use a newer TensorRT."
+            ) from None
+    model.opset_imports[""] = version
+    model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
+    annotate(model)
+    return model
+
+
+class _Mover:
+    def __init__(self, model: ir.Model, target: int, operators: Collection[str]) -> None:
+        self._model = model
+        self._editor = Editor(model)
+        self._target = target
+        self._operators = operators
+
+    def move(self, node: ir.Node, source: int) -> None:
+        if not is_standard(node):
+            return
+        while schema(node.op_type, source) is None:  # it is ahead of its model, which TensorRT allows
+            source += 1
+        if self._must_decompose(node, source):
+            with self._editor.recording() as parts:
+                written_in = decompose(node, source, self._editor)
+                # The standard's definitions compute what older opsets need as constants, such as axes.
+                Walk(self._model, Folding.SHAPES, written_in, self._editor).through(tuple(parts))
+            for part in (part for part in parts if part.graph is not None):
+                for inner in (part, *inner_nodes(part)):
+                    self.move(inner, written_in)
+        elif source != self._target:
+            self._adapt(node, source)
+
+    def _must_decompose(self, node: ir.Node, source: int) -> bool:
+        if node.op_type == "GroupNormalization" and min(source, self._target) < 21:
+            return True  # the standard withdrew the earlier form
+        lacking = bool(self._operators) and node.op_type not in self._operators
+        return schema(node.op_type, self._target) is None or (lacking and node.op_type in DECOMPOSABLE)
+
+    def _adapt(self, node: ir.Node, source: int) -> None:
+        rising = source < self._target
+        for change in CHANGES if rising else reversed(CHANGES):
+            crossed = min(source, self._target) < change.opset <= max(source, self._target)
+            if crossed and node.op_type in change.op_types:
+                with self._editor.recording() as added:
+                    (change.up if rising else change.down)(node, self._editor)
+                for part in added:  # written for the far side of the change
+                    self.move(part, change.opset if rising else change.opset - 1)
+                if node.graph is None:
+                    return
+        self._conform(node, source)
+
+    def _conform(self, node: ir.Node, source: int) -> None:
+        """Drop attributes that the target lacks where they say nothing, and refuse whatever else it lacks."""
+        old, new = schema(node.op_type, source), schema(node.op_type, self._target)
+        if old is None or new is None or old.since_version == new.since_version:
+            return
+        for name in set(node.attributes) - set(new.attributes):
+            given, default = node.attributes.pop(name), old.attributes[name].default_value
+            if not default.name or given.value != ir.serde.deserialize_attribute(default).value:
+                raise Unconvertible(f"it sets `{name}`")
+        if len(node.inputs) > new.max_input or len(node.outputs) > new.max_output:
+            raise Unconvertible("it has inputs or outputs that the op has not in that opset")
+        for formals, values in ((new.inputs, node.inputs), (new.outputs, node.outputs)):
+            for index, value in enumerate(values):
+                kind = None if value is None else value.type
+                allowed = formal_type(formals, index)[1]
+                if isinstance(kind, ir.TensorType) and type_name(kind.dtype) not in allowed:
+                    raise Unconvertible(f"it works on {kind.dtype.name}")

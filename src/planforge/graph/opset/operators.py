@@ -1,0 +1,65 @@
+"""Naming, from a model's signature alone, the ops that a target will not be able to build."""
+
+from planforge.graph.io.signature import Signature
+from planforge.runtime.errors import InputError
+from planforge.runtime.messages import Device
+
+DECOMPOSABLE = frozenset(
+    {"Attention", "CastLike", "Celu", "CenterCropPad", "Gelu", "GroupNormalization"}
+    | {"HardSwish", "LayerNormalization", "MeanVarianceNormalization", "Mish", "RMSNormalization"}
+    | {"RotaryEmbedding", "Swish"}
+)
+"""Ops that are written out in simpler ones for a target that lacks them."""
+_RENAMED = frozenset({"Scatter", "Upsample"})  # their successors take their place from opset 11
+_LISTS = frozenset(
+    {"ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceLength", "SplitToSequence"}
+)
+_DATA_DEPENDENT = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique"})
+
+
+def require_buildable(signature: Signature, device: Device, has_plugins: bool) -> None:
+    """Refuse ops that the target lacks even after preparation. With plugins, only the target can tell."""
+    fingerprint, abilities = device.fingerprint, device.abilities
+    runtime = f"{'TensorRT-RTX' if fingerprint.runtime == 'rtx' else 'TensorRT'} {fingerprint.tensorrt}"
+    if (
+        "reducing_scatter" in signature.quirks
+        and fingerprint.runtime == "tensorrt"
+        and fingerprint.release < (10,)
+    ):
+        raise InputError(
+            f"{runtime} ignores a scatter's `reduction`, and would overwrite where the model adds or "
+            "multiplies. Use TensorRT 10 or later, or export the model without it."
+        )
+    if has_plugins:
+        return
+    available = {*abilities.operators, *abilities.plugin_creators, *signature.foldable}
+    available |= DECOMPOSABLE | _RENAMED | (frozenset() if "live_sequence" in signature.quirks else _LISTS)
+    # The parser ignores domains, so ONNX Runtime's com.microsoft.Gelu is as good as the standard's.
+    lacking = [name for name in signature.operators if abilities.operators and name not in available]
+    contrib = [name for name in lacking if "." in name and name.rpartition(".")[2] not in abilities.operators]
+    standard = [name for name in lacking if "." not in name]
+    # TRT_ names the parser's own extensions, which the worker asks it about.
+    named = {op.name for op in signature.custom_ops if not op.name.startswith("TRT_")}
+    custom = sorted(named - {*abilities.operators, *abilities.plugin_creators})
+
+    def counted(names: list[str]) -> str:
+        return ", ".join(f"{name} ({signature.operators[name]}x)" for name in names)
+
+    problems = []
+    if standard:
+        remedy = "Export the model without them, or name a library that provides them under `plugins`."
+        if _DATA_DEPENDENT.issuperset(standard):
+            remedy = "Keep a fixed number of rows with TopK, or do this step outside the model."
+        problems.append(f"{runtime} cannot build {counted(standard)}. {remedy}")
+    if contrib:
+        problems.append(
+            f"{runtime} cannot build {counted(contrib)}, which only ONNX Runtime has. "
+            "Use the model as it was before ONNX Runtime optimised or quantized it."
+        )
+    if custom:
+        problems.append(
+            f"{runtime} has no plugin for the custom op {', '.join(custom)}. "
+            "Name its library under `plugins` in the project file, or with --plugin_lib."
+        )
+    if problems:
+        raise InputError("\n".join(problems))

@@ -1,0 +1,135 @@
+"""One walk over a graph that annotates every tensor and, if asked, folds what is constant.
+
+It removes no tensor that depends on the inputs' values and renames none, which is why onnxslim cannot
+do this job: calibration caches must fit the original file. Weights are never serialised along the way.
+"""
+
+import math
+from collections.abc import Iterable
+from enum import IntEnum
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from planforge.graph import edit
+from planforge.graph.io.external import initializers
+from planforge.graph.nodes import (
+    Dimension,
+    attribute,
+    constant,
+    dimensions,
+    is_standard,
+    opset_of,
+    required,
+    subgraphs,
+)
+from planforge.graph.passes.evaluate import Evaluator
+from planforge.graph.passes.infer import OperandTypeError, ShapeError, infer_node
+
+_SHAPE_ARITHMETIC = 4096  # elements; where nothing is folded, only shapes are worth computing
+
+
+class Folding(IntEnum):
+    NOTHING = 0
+    CONSTANTS = 1
+    SHAPES = 2
+    """Shapes too, which bakes the inputs' sizes into the graph."""
+
+
+def fold(model: ir.Model, folding: Folding) -> None:
+    """Annotate and fold in place. Raises ShapeError at the first node that cannot take its inputs."""
+    for value in initializers(model):
+        if value.const_value is not None:
+            value.dtype, value.shape = value.const_value.dtype, ir.Shape(value.const_value.shape.numpy())
+    declared = [(value.type, dimensions(value)) for value in model.graph.outputs]
+    Walk(model, folding, opset_of(model), edit.Editor(model)).through(model.graph)
+    for value, (kind, shape) in zip(model.graph.outputs, declared, strict=True):
+        value.type = kind or value.type
+        _restore(value, shape)
+    if folding:
+        passes.RemoveUnusedNodesPass()(model)
+
+
+def annotate(model: ir.Model) -> None:
+    """Give types and shapes, in place, to a model in which some tensor has no type."""
+    if any(value.name and not value.type for node in model.graph.all_nodes() for value in node.outputs):
+        fold(model, Folding.NOTHING)
+
+
+def _restore(output: ir.Value, declared: list[Dimension] | None) -> None:
+    """Keep what the author said of an output wherever inference found no number."""
+    found = dimensions(output)
+    if declared is not None and found is None:
+        output.shape = ir.Shape(declared)
+    elif declared is not None and found is not None and len(found) == len(declared):
+        output.shape = ir.Shape(
+            said if size is None or (isinstance(size, str) and isinstance(said, str)) else size
+            for size, said in zip(found, declared, strict=True)
+        )
+
+
+class Walk:
+    """Visits nodes of one opset, in topological order."""
+
+    def __init__(self, model: ir.Model, folding: Folding, opset: int, editor: edit.Editor) -> None:
+        self._main = model.graph
+        self._opset = opset
+        self._folding = folding
+        self._evaluator = Evaluator(self._opset, math.inf if folding else _SHAPE_ARITHMETIC)
+        self._editor = editor
+
+    def through(self, nodes: Iterable[ir.Node]) -> None:
+        for node in nodes:
+            self._visit(node)
+
+    def _visit(self, node: ir.Node) -> None:
+        if self._folding and is_standard(node) and self._simplify(node):
+            return
+        for body in subgraphs(node):
+            if node.op_type == "Loop":
+                for inner, outer in zip(body.inputs, node.inputs, strict=False):
+                    inner.type = inner.type or (outer.type if outer is not None else None)
+            self.through(body)
+        self._infer(node)
+        results = self._evaluator.visit(node)
+        if results is not None and self._may_fold(node):
+            edit.replace_with_constants(node, results)
+
+    def _infer(self, node: ir.Node) -> None:
+        try:
+            infer_node(node, self._opset, self._evaluator)
+        except ShapeError as error:
+            # A branch may be wrong for shapes with which it is never taken.
+            guessed = isinstance(error, OperandTypeError) and not all(
+                map(is_standard, self._main.all_nodes())
+            )
+            if node.graph is self._main and not guessed:
+                raise
+
+    def _may_fold(self, node: ir.Node) -> bool:
+        if not self._folding or any(value.is_graph_output() for value in node.outputs):
+            return False
+        return self._folding == Folding.SHAPES or all(v is None or v.is_initializer() for v in node.inputs)
+
+    def _simplify(self, node: ir.Node) -> bool:
+        """Rewrite the nodes that stand in the way of folding. Returns whether the node is gone."""
+        if node.op_type == "CastLike" and (dtype := required(node, 1).dtype):
+            node.op_type = "Cast"
+            self._editor.set_inputs(node, node.inputs[0])
+            edit.set_attribute(node, "to", int(dtype))
+        elif node.op_type == "If" and (condition := constant(node.inputs[0])) is not None:
+            branch = attribute(node, "then_branch" if condition.item() else "else_branch")
+            with self._editor.recording() as added:
+                self._editor.splice(node, branch)
+            self.through(tuple(added))
+            return True
+        elif node.outputs[0].is_graph_output():
+            return False
+        elif node.op_type == "Constant" and (array := constant(node.outputs[0])) is not None:
+            edit.replace_with_constants(node, [array])
+            return True
+        elif node.op_type == "Identity" and required(node).is_initializer():
+            node.outputs[0].replace_all_uses_with(required(node))  # tied weights stay one tensor
+            edit.graph_of(node).remove(node, safe=True)
+            return True
+        return False

@@ -1,0 +1,1 @@
+"""Looking after the store: checking it, and freeing what nothing needs."""

@@ -1,0 +1,1 @@
+"""Working out which steps are due and why, and running them."""

@@ -1,0 +1,105 @@
+"""A build from start to finish: what it has to visit, and what became of each engine."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from planforge.planning.failures import Failure
+from planforge.planning.planner import Planner
+from planforge.planning.status import EngineStatus, engine_status
+from planforge.planning.watcher import Watcher
+from planforge.project.schema import Project
+from planforge.project.specs import Scope, engine_specs
+from planforge.runtime.progress import Reporter
+from planforge.sources.fleet import require_within_reach
+from planforge.steps.step import Step, with_ancestors
+from planforge.store.manifest import Manifest, Slot, timestamp
+
+Action = Literal["built", "reused", "failed", "skipped"]
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    status: EngineStatus
+    action: Action
+    failure: Failure | None
+
+    @property
+    def exit_status(self) -> int:
+        if self.failure:
+            return self.failure.exit_status
+        return int(self.action == "skipped" or self.status.verdict == "fail")
+
+
+class BuildSession(Watcher):
+    """Checks the inputs, asks the devices and plans. It then watches whoever runs the steps."""
+
+    def __init__(self, project: Project, scope: Scope, terminal: Watcher, force: bool = False) -> None:
+        self.planner = Planner(project)
+        self.started = timestamp()
+        self.force = force
+        self.scope = scope
+        self._terminal = terminal
+        self._made: set[str] = set()
+        self._failures: dict[Slot, Failure] = {}
+        self._lost: dict[str, Failure] = {}
+        specs = engine_specs(project, scope)
+        require_within_reach(project, (spec.target for spec in specs))
+        self.planner.check_sources(specs)
+        self.planner.devices.refresh_all((spec.target for spec in specs), terminal.reporter("devices"))
+        self.before = [engine_status(self.planner, spec) for spec in specs]
+        self.planner.sources.save()
+
+    @property
+    def has_work(self) -> bool:
+        """An unreachable target counts: its partition is to fail where people look."""
+        return any(status.outage or self.to_visit(status) for status in self.before)
+
+    def to_visit(self, status: EngineStatus) -> list[Step]:
+        if status.outage or not status.steps:
+            return []
+        if not self.force:
+            return status.due
+        # Forcing one variant or target leaves alone what it shares with the others.
+        narrowed = bool(self.scope.variants or self.scope.targets)
+        return [
+            step
+            for step in with_ancestors(*status.steps)
+            if step.slot.variant or not narrowed or step in status.due
+        ]
+
+    def results(self) -> list[BuildResult]:
+        if not self.has_work:
+            return [self._result(status) for status in self.before]
+        self.planner.reassess()
+        after = [engine_status(self.planner, status.spec) for status in self.before]
+        self.planner.sources.save()
+        return [self._result(status) for status in after]
+
+    def reporter(self, subject: str) -> Reporter:
+        return self._terminal.reporter(subject)
+
+    def made(self, slot: Slot, result: Manifest) -> None:
+        self._made.add(result.id)
+        self._terminal.made(slot, result)
+
+    def failed(self, slot: Slot, failure: Failure) -> None:
+        self._failures[slot] = failure
+        self._terminal.failed(slot, failure)
+
+    def lost(self, target: str, message: str) -> None:
+        """The process that built a target's engines is gone, and told of no failure."""
+        self._lost[target] = Failure(message, passing=True)
+
+    def _result(self, status: EngineStatus) -> BuildResult:
+        # Not all failures are on record: a forced step's old result stands, and a full disk takes no notes.
+        seen = (self._failures.get(step.slot) for step in with_ancestors(*status.steps))
+        failure = Failure(status.outage) if status.outage else next(filter(None, seen), status.failure)
+        if failure:
+            return BuildResult(status, "failed", failure)
+        lost = self._lost.get(status.spec.target)
+        is_unfinished = len(status.current) < len(status.steps)
+        if lost and (is_unfinished or self.force):
+            return BuildResult(status, "failed", lost)
+        if is_unfinished or not status.engine:
+            return BuildResult(status, "skipped", None)
+        return BuildResult(status, "built" if status.engine.id in self._made else "reused", None)

@@ -1,0 +1,122 @@
+"""Why a step is stale: all that differs between what it would read now and what it read last."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from planforge import __version__
+from planforge.lineage.ancestry import sample_title, title_of
+from planforge.planning.planner import Planner
+from planforge.sources.files import Listing, Selection, contents_digest
+from planforge.steps.keys import canonical
+from planforge.steps.revisions import REVISIONS
+from planforge.steps.step import Step
+from planforge.store.blobs import DamagedRecordError
+from planforge.store.manifest import Manifest
+
+_MOST_SETTINGS = 4
+_UNSPOKEN = {"options", "budget", "search"}  # parts of an order that the project file has no word for
+
+
+def reasons_for(planner: Planner, step: Step) -> list[str]:
+    last = planner.store.head(step.slot)
+    if last is None:
+        return [f"{step.slot.kind} has not been made yet" if step.slot.kind != "engine" else "never built"]
+    found = [*planner.revocations.spoil(last), *differences(planner, step, last)]
+    return list(dict.fromkeys(found)) or ["its record is missing or damaged"]
+
+
+def differences(planner: Planner, step: Step, old: Manifest) -> Iterator[str]:
+    kind = step.slot.kind.replace("_", " ")
+    if old.recipe != step.order.recipe:
+        yield f"an upgrade of planforge changed how the {kind} is made"
+    revised = [name for name in step.order.revisions if name not in old.settings.get("revisions", ())]
+    if old.libraries.get("planforge") != __version__:  # or else the user's own change brought them in
+        yield from (f"an upgrade of planforge changed the {kind}: {REVISIONS[name]}" for name in revised)
+    yield from _changed_files(old.files, step.digests)
+    yield from _changed_settings(old.settings, step.settings)
+    with suppress(DamagedRecordError):
+        for role, selection in step.datasets.items():
+            yield from _changed_samples(
+                planner.store.records.get(old.datasets[role]) if role in old.datasets else None, selection
+            )
+        for role, need in step.needs.items():
+            yield from _changed_parent(
+                planner, need, planner.store.manifest(old.parents[role]) if role in old.parents else None
+            )
+    yield from (f"no longer reads {role} data" for role in old.datasets.keys() - step.datasets.keys())
+    yield from (f"no longer reads {role}" for role in old.needed - step.needs.keys())
+    standing = planner.standing(step)
+    if standing.key == old.key and not all(map(planner.store.holds, old.outputs.values())):
+        yield f"the stored {kind} is missing or damaged"
+
+
+def _changed_parent(planner: Planner, need: Step, old: Manifest | None) -> list[str]:
+    kind = need.slot.kind.replace("_", " ")
+    if old is None:
+        return [f"now reads the {kind}"]
+    current = planner.standing(need).result
+    if current and current.outputs == old.outputs:
+        return []
+    # Its result may have been reused under a later key, which is then the nearer one to compare with.
+    head = planner.store.head(need.slot)
+    since = head if head and head.outputs == old.outputs else old
+    return list(differences(planner, need, since)) or [
+        f"the {kind} {'was' if current else 'must be'} made again"
+    ]
+
+
+def _changed_files(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
+    for role in sorted(old.keys() | new.keys()):
+        if old.get(role) != new.get(role):
+            what = "was added" if role not in old else "changed" if role in new else "was removed"
+            yield f"{title_of(role)} {what}"
+
+
+def _changed_samples(old: Listing | None, selection: Selection) -> Iterator[str]:
+    if old is None:
+        yield f"now reads dataset {selection.dataset}"
+    elif contents_digest(old) != selection.digest:
+        before, after = (
+            {sample_title(sample): sample for sample in each["samples"]} for each in (old, selection.listing)
+        )
+        counts = Counter(
+            "added" if name not in before else "changed" if name in after else "removed"
+            for name in sorted(before.keys() | after.keys())
+            if before.get(name) != after.get(name)
+        )
+        told = (f"{count} file{'s' * (count != 1)} {what}" for what, count in counts.items())
+        yield f"dataset {selection.dataset}: {', '.join(told)}"
+
+
+def _changed_settings(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    before, after = (canonical(each) | {"revisions": None} for each in (old, new))
+    changes = list(_changes(before, after, ()))
+    yield from changes[:_MOST_SETTINGS]
+    if len(changes) > _MOST_SETTINGS:
+        yield "other settings changed too"
+
+
+def _changes(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[str]:
+    if old == new:
+        return
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in dict.fromkeys([*new, *old]):
+            yield from _changes(old.get(name), new.get(name), path if name in _UNSPOKEN else (*path, name))
+    elif _is_sections(old) and _is_sections(new) and len(old) == len(new):
+        for index, (before, after) in enumerate(zip(old, new, strict=True)):
+            label = after.get("name") if isinstance(after.get("name"), str) else str(index)
+            yield from _changes(before, after, (*path, label))
+    elif any(isinstance(value, dict) or _is_sections(value) for value in (old, new)):
+        yield f"{'.'.join(path) or 'accuracy.fallback'} changed"
+    else:
+        yield f"{'.'.join(path)} changed from {_shown(old)} to {_shown(new)}"
+
+
+def _is_sections(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else str(value)

@@ -1,0 +1,1 @@
+"""INT8 and FP8: where Q/DQ nodes go, and their scales and weights."""

@@ -1,0 +1,91 @@
+"""Where Q/DQ pairs go, so that TensorRT fuses them into its layers and leaves none to run alone."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+
+import onnx_ir as ir
+
+from planforge.precision import ops
+from planforge.precision.ops import name_of
+from planforge.precision.plan import PrecisionPlan, usable
+
+Readers = dict[ir.Value, list[ir.Node]]
+"""Each tensor to quantize, with the nodes that are to read it quantized."""
+
+_WIDEST_SHARING = 4.0  # two bits are the most that a tensor gives up to share a scale
+
+
+def place(graph: ir.Graph, plan: PrecisionPlan, ranges: Mapping[str, float]) -> Readers:
+    readers: Readers = defaultdict(list)
+    depths: dict[ir.Value, int] = {}
+    for node in graph.all_nodes():
+        depth = max((depths.get(value, 0) for value in ops.activations(node)), default=0)
+        depths.update(dict.fromkeys(node.outputs, depth + (node.op_type in ops.LAYERS)))
+        value = _quantized_input(node, plan, depths)
+        if value is not None and usable(ranges.get(name_of(value))):
+            readers[value].append(node)
+    return dict(readers)
+
+
+def _quantized_input(node: ir.Node, plan: PrecisionPlan, depths: Mapping[ir.Value, int]) -> ir.Value | None:
+    inputs = ops.activations(node)
+    if name_of(node) in plan.quantized:
+        return inputs[0]
+    if name_of(node) in plan.kept:
+        return None
+    if node.op_type == "Add" and len(inputs) == 2 and inputs[0].shape == inputs[1].shape:
+        # A convolution can take the sum into its kernel, if the skip branch comes in as INT8 as well.
+        skip, main = sorted(inputs, key=lambda value: depths.get(value, 0))
+        if depths.get(skip, 0) < depths.get(main, 0) and _follows_convolution(main, plan.quantized):
+            return skip
+    # Between two quantized layers, pooling in floats would cost a reformat on each side.
+    pools = node.op_type in ops.AVERAGES and _feeds_layer(node, plan.quantized)
+    return inputs[0] if pools and _follows_convolution(inputs[0], plan.quantized) else None
+
+
+def _follows_convolution(value: ir.Value, quantized: Collection[str], reach: int = 4) -> bool:
+    node = value.producer()
+    if node is None or node.op_type not in ops.EPILOGUE or not reach:
+        return node is not None and node.op_type == "Conv" and name_of(node) in quantized
+    return any(_follows_convolution(source, quantized, reach - 1) for source in ops.activations(node))
+
+
+def _feeds_layer(node: ir.Node, quantized: Collection[str]) -> bool:
+    return any(
+        name_of(user) in quantized or (user.op_type in ops.COMMUTING and _feeds_layer(user, quantized))
+        for user in node.successors()
+    )
+
+
+def shared_ranges(values: Collection[ir.Value], ranges: Mapping[str, float]) -> dict[ir.Value, float]:
+    """One range for tensors that hold the same numbers, such as a Concat and its input.
+
+    With two scales their producer would have to write floats, to be quantized by two layers of their own.
+    """
+    sharing: dict[ir.Value, list[ir.Value]] = defaultdict(list)
+    for value in values:
+        for origin in _origins(value):
+            sharing[origin].append(value)
+    own = {value: ranges[name_of(value)] for value in values}
+    chosen = dict(own)
+    settled = False
+    while not settled:
+        settled = True
+        for group in sharing.values():
+            widest = max(chosen[value] for value in group)
+            for value in group:
+                if chosen[value] < widest <= own[value] * _WIDEST_SHARING:
+                    chosen[value], settled = widest, False
+    return chosen
+
+
+def _origins(value: ir.Value) -> Iterator[ir.Value]:
+    pending, seen = [value], {value}
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if node is None or node.op_type not in ops.COMMUTING:
+            yield value
+        else:
+            pending += [source for source in ops.activations(node) if source not in seen]
+            seen.update(pending)

@@ -1,0 +1,98 @@
+"""Writing Q/DQ pairs: symmetric, per tensor for activations and per output channel for weights."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from planforge.graph.nodes import operand, required, static_shape
+from planforge.graph.passes.fold import annotate
+from planforge.graph.passes.quirks import dequantized
+from planforge.precision import ops
+from planforge.precision.editor import Editor
+from planforge.precision.float.hazards import FP16_MAX
+
+
+@dataclass(frozen=True)
+class Format:
+    dtype: ir.DataType
+    limit: float
+    fp16_scales: bool = False
+    """Whether scales must survive being stored in FP16."""
+
+    def scales(self, amax: np.ndarray | float) -> np.ndarray:
+        scales = np.asarray(amax, np.float32) / np.float32(self.limit)
+        if not self.fp16_scales:
+            return np.asarray(np.maximum(scales, np.float32(1e-20)))  # a dead channel needs one too
+        nearest = np.clip(scales, 2.0**-24, FP16_MAX).astype(np.float16)
+        # FP16's smallest numbers are far apart, and rounding one down would clip much of the range.
+        coarse = np.where(nearest < scales * 0.999, np.nextafter(nearest, np.float16(FP16_MAX)), nearest)
+        return np.asarray(coarse, np.float32)
+
+    def weight_scales(self, weights: np.ndarray, axis: int) -> np.ndarray:
+        return self.scales(np.abs(weights).max(axis=tuple(set(range(weights.ndim)) - {axis})))
+
+
+INT8 = Format(ir.DataType.INT8, 127)
+FORMATS = {"int8": INT8, "fp8": Format(ir.DataType.FLOAT8E4M3FN, 448)}
+
+
+def round_trip(array: np.ndarray, scales: np.ndarray, axis: int, dtype: ir.DataType) -> np.ndarray:
+    """What a Q/DQ pair makes of a constant."""
+    scales = np.expand_dims(scales.ravel(), tuple(set(range(array.ndim)) - {axis % array.ndim}))
+    if dtype == ir.DataType.INT8:
+        steps = np.clip(np.rint(array / scales), -128, 127)
+    else:
+        steps = np.clip(array / scales, -448, 448).astype(dtype.numpy())
+    result: np.ndarray = steps.astype(np.float32) * scales
+    return result
+
+
+def store_weights_as_floats(model: ir.Model) -> None:
+    """TensorRT 8 takes no INT8 constants, but quantizes floats to the same values."""
+    editor = Editor(model)
+    for node in list(model.graph.all_nodes()):
+        stored, weights = operand(node, 0), dequantized(node) if node.op_type == "DequantizeLinear" else None
+        if stored is not None and weights is not None and stored.dtype == ir.DataType.INT8:
+            scale = required(node, 1)
+            zero = operand(node, 2) or np.zeros(static_shape(scale) or (), np.int8)
+            editor.set_inputs(
+                node, editor.op(node, "QuantizeLinear", weights, scale, zero, **node.attributes), scale, zero
+            )
+    editor.sweep()
+    annotate(model)
+
+
+class Quantizer:
+    """Adds Q/DQ pairs to a model in place."""
+
+    def __init__(self, model: ir.Model, format: Format) -> None:
+        self._editor = Editor(model)
+        self._format = format
+        self.added: list[str] = []
+        """The names of the new nodes."""
+
+    def activation(self, value: ir.Value, amax: float, readers: Iterable[ir.Node]) -> None:
+        """All readers share one pair, so that the tensor's producer has a single scale to write in."""
+        restored = self._pair(value, self._format.scales(amax))
+        for reader in readers:
+            for index in [index for index, read in enumerate(reader.inputs) if read is value]:
+                reader.replace_input_with(index, restored)
+
+    def weights(self, layer: ir.Node, rounded: np.ndarray | None = None) -> None:
+        """The weights stay floats, `rounded` ones too: TensorRT 8 takes no INT8 constants."""
+        axis = ops.channel_axis(layer)
+        scales = self._format.weight_scales(ops.weights_of(layer), axis)
+        if rounded is not None:
+            self._editor.replace_constant(layer, 1, rounded)
+        layer.replace_input_with(1, self._pair(ops.operands(layer)[1], scales, axis=axis))
+
+    def _pair(self, value: ir.Value, scales: np.ndarray, **axis: int) -> ir.Value:
+        editor, dtype = self._editor, self._format.dtype
+        scale = editor.constant(value, "scale", scales)
+        zero = editor.constant(value, "zero", np.zeros(scales.shape, dtype.numpy()))
+        stored = editor.apply("QuantizeLinear", [value, scale, zero], dtype, "q", **axis)
+        restored = editor.apply("DequantizeLinear", [stored, scale, zero], ops.FLOAT, "dq", **axis)
+        self.added += [ops.name_of(node) for node in (stored.producer(), restored.producer()) if node]
+        return restored

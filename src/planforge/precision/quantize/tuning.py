@@ -1,0 +1,100 @@
+"""Making INT8 more exact at no cost to the engine's speed, from calibration samples."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from planforge.calibration.collect import collect
+from planforge.calibration.methods import choose_ranges
+from planforge.calibration.stages import StagedModel
+from planforge.precision import ops
+from planforge.precision.convert import SourceModel
+from planforge.precision.ops import name_of
+from planforge.precision.quantize.equalise import equalise, find_bundles
+from planforge.precision.quantize.placement import place
+from planforge.precision.quantize.rounding import Rounder, is_roundable
+from planforge.runtime.samples import Feed
+
+_ROUNDING_SAMPLES = 32
+_WIDENINGS = (1.5, 0.7)
+
+
+def can_tune(source: SourceModel) -> bool:
+    """Without observations the ranges came from elsewhere, and the samples may be generated ones."""
+    recipe = source.recipe
+    return (
+        recipe.precision == "int8" and bool(recipe.observed) and not (recipe.by_cache or source.prequantized)
+    )
+
+
+def with_rounded_weights(source: SourceModel, feeds: Sequence[Feed]) -> SourceModel:
+    quantized = source.plan().quantized
+    layers = [node for node in source.model.graph if name_of(node) in quantized and is_roundable(node)]
+    rounders, readers = {}, defaultdict(list)
+    for layer in layers:
+        rounders[name_of(layer)] = Rounder(layer)
+        readers[name_of(ops.operands(layer)[0])].append(rounders[name_of(layer)])
+    for name, tensor in _tensors(source, feeds[:: max(1, len(feeds) // _ROUNDING_SAMPLES)], readers):
+        for rounder in readers[name]:
+            rounder.add(tensor)
+    return replace(source, rounded={name: each.rounded(source.format) for name, each in rounders.items()})
+
+
+def with_equalised_channels(source: SourceModel, feeds: Sequence[Feed]) -> SourceModel:
+    model, recipe = source.model.clone(), source.recipe
+    if not (bundles := list(find_bundles(model.graph))):
+        return source
+    changed = {name_of(tensor) for bundle in bundles for tensor in bundle.tensors}
+    peaks: dict[str, np.ndarray] = {}
+    for name, tensor in _tensors(source, feeds, changed):
+        peak = np.abs(tensor).max(axis=(0, *range(2, tensor.ndim)), initial=0)
+        peaks[name] = np.maximum(peaks.get(name, 0), np.nan_to_num(peak, posinf=0))
+    equalise(model, bundles, peaks)
+    statistics = collect(model, feeds)
+    ranges = choose_ranges(statistics, "mse")
+    recipe = replace(
+        recipe,
+        ranges={**(recipe.ranges or {}), **{name: ranges[name] for name in changed}},
+        observed={**(recipe.observed or {}), **{name: statistics.amax[name] for name in changed}},
+    )
+    return replace(source, model=model, recipe=recipe, rounded={})
+
+
+def with_better_ranges(
+    source: SourceModel, noise_of: Callable[[SourceModel], float], trials: int
+) -> SourceModel:
+    """Widen or narrow the ranges of one stretch of the graph at a time, and keep what lessens the noise.
+
+    A histogram cannot tell that a classifier's last layers live on their outliers, while its first do not.
+    """
+    names = list(map(name_of, place(source.model.graph, source.plan(), source.recipe.ranges or {})))
+    stretches = min(len(names), trials // 2)
+    best = noise_of(source) if stretches else 0.0
+    for stretch in reversed(np.array_split(np.array(names, object), stretches) if stretches else []):
+        for factor in _WIDENINGS:
+            before = source
+            while trials > 0 and (trial := _rescaled(source, stretch, factor)).recipe != source.recipe:
+                trials -= 1
+                if (noise := noise_of(trial)) > best * 0.97:
+                    break
+                source, best = trial, noise
+            if source is not before:
+                break
+    return source
+
+
+def _rescaled(source: SourceModel, names: Collection[str], factor: float) -> SourceModel:
+    ranges, observed = dict(source.recipe.ranges or {}), source.recipe.observed or {}
+    for name in names:
+        ranges[name] = min(ranges[name] * factor, max(ranges[name], observed.get(name, 0)))
+    return replace(source, recipe=replace(source.recipe, ranges=ranges))
+
+
+def _tensors(
+    source: SourceModel, feeds: Sequence[Feed], names: Collection[str]
+) -> Iterator[tuple[str, np.ndarray]]:
+    staged = StagedModel(source.model, feeds[0])
+    stages = (stage for feed in feeds for stage in staged.tensors(feed))
+    return ((name, tensor) for stage in stages for name, tensor in stage.items() if name in names)

@@ -1,0 +1,164 @@
+"""`fallback: auto`: the lowest precision that keeps within an accuracy budget."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from planforge.accuracy.settings import AccuracySettings
+from planforge.accuracy.verdict import Verdict
+from planforge.graph.session import SessionError
+from planforge.precision import ops
+from planforge.precision.convert import Converted, Recipe, SourceModel
+from planforge.precision.quantize import tuning
+from planforge.precision.search.ranking import Names, Suspect, fewest, rank
+from planforge.precision.search.trials import Trials
+from planforge.precision.summary import Lift
+from planforge.runtime.progress import SILENT, Reporter
+from planforge.runtime.samples import Feed
+
+HEADROOM_DB = 1.0
+"""A fifth less noise than is allowed, since the verdict is on other samples and on a real GPU."""
+_SAMPLE_SPREAD_DB = (
+    8.0  # over the root of their count: how far quantization noise on a few samples may be off
+)
+_TASK = "Precision trials"
+_RANGE_SECONDS, _RANK_SECONDS, _LIFT_SECONDS = 20, 60, 40
+
+
+def fit(
+    model: ir.Model,
+    recipe: Recipe,
+    accuracy: AccuracySettings,
+    feeds: Iterable[Feed],
+    reporter: Reporter = SILENT,
+) -> Converted:
+    """Convert a specialised model, lifting as little of it as it takes to pass on `feeds`."""
+    source = SourceModel.of(model, recipe)
+    plan = source.plan()
+    if accuracy.fallback == "none" or not (plan.lowered or plan.quantized):
+        return source.convert()
+    try:
+        search = _Search(Trials(source, accuracy, feeds), source, accuracy.headroom_db, reporter)
+        return search.run(source)
+    except SessionError as error:
+        return _warned(source, f"No layers were searched for. {error}")
+
+
+def _warned(source: SourceModel, warning: str) -> Converted:
+    converted = source.convert()
+    return replace(
+        converted, summary=replace(converted.summary, warnings=(*converted.summary.warnings, warning))
+    )
+
+
+class _Search:
+    def __init__(
+        self, trials: Trials, source: SourceModel, headroom: float | None, reporter: Reporter
+    ) -> None:
+        # What is tuned on a sample looks better on it, by 5 dB on a small set. So other samples decide.
+        self._practice, self._trials = trials.halves() if tuning.can_tune(source) else (trials, trials)
+        self._reporter = reporter
+        self._done = 0
+        spread = _SAMPLE_SPREAD_DB / math.sqrt(len(self._trials.feeds)) if source.plan().quantized else 0
+        self._headroom = max(HEADROOM_DB, spread) if headroom is None else headroom
+        self._few = trials.effort.samples(0.6, least=2, most=32)
+
+    def run(self, source: SourceModel) -> Converted:
+        try:
+            source, verdict = self._tuned(source)
+            return source.convert() if self._is_enough(verdict) else self._lifted(source, verdict)
+        finally:
+            self._reporter.progress(_TASK, self._done, self._done)
+
+    def _judge(self, source: SourceModel, samples: int | None = None, on: Trials | None = None) -> Verdict:
+        self._reporter.progress(_TASK, self._done, None)
+        self._done += 1
+        return (on or self._trials).judge(source, samples)
+
+    def _is_enough(self, verdict: Verdict) -> bool:
+        return verdict.passed and verdict.margin >= self._headroom
+
+    def _tuned(self, plain: SourceModel) -> tuple[SourceModel, Verdict]:
+        """Try first what costs the engine nothing. The user's ranges stand unless they miss the budget."""
+        if not tuning.can_tune(plain):
+            return plain, self._judge(plain)
+        feeds = self._practice.feeds
+        source = tuning.with_rounded_weights(plain, feeds)
+        verdict = self._judge(source)
+        if self._is_enough(verdict):
+            return source, verdict
+        if (equalised := tuning.with_equalised_channels(plain, feeds)) is not plain:
+            source, verdict = self._better(source, verdict, tuning.with_rounded_weights(equalised, feeds))
+        if not self._is_enough(verdict):
+            trials = min(24, self._trials.effort.trials(_RANGE_SECONDS, self._few))
+            ranged = tuning.with_better_ranges(
+                source, lambda each: _harm(self._judge(each, self._few, self._practice)), trials
+            )
+            source, verdict = self._better(source, verdict, ranged)
+        return source, verdict
+
+    def _better(
+        self, source: SourceModel, verdict: Verdict, rival: SourceModel
+    ) -> tuple[SourceModel, Verdict]:
+        other = verdict if rival is source else self._judge(rival)
+        return (rival, other) if other.margin > verdict.margin else (source, verdict)
+
+    def _lifted(self, source: SourceModel, verdict: Verdict) -> Converted:
+        plan, recipe = source.plan(), source.recipe
+        order = [ops.name_of(node) for node in source.model.graph.all_nodes()]
+        layers = tuple(name for name in order if name in plan.quantized and not source.prequantized)
+        lowered = tuple(name for name in order if name in plan.lowered)
+        best = self._judge(source.lifting(_lifts(layers + lowered, "fp32")))
+        if not best.passed:
+            return _warned(source, f"No layer was lifted, since even FP32 fails: {best.failures[0]}.")
+        self._headroom = min(self._headroom, best.margin / 2)  # a user's function may have no room to give
+        unquantized = source.lifting(_lifts(layers, recipe.floats))
+        if not self._is_enough(verdict) and not (layers and self._is_enough(self._judge(unquantized))):
+            source = source.lifting(self._choose(unquantized, lowered, recipe.floats, "fp32"))
+            layers = tuple(filter(source.plan().quantized.__contains__, layers))
+            verdict = self._judge(source)
+        if not self._is_enough(verdict):
+            source = source.lifting(self._choose(source, layers, recipe.precision, recipe.floats))
+        return source.convert()
+
+    def _choose(self, source: SourceModel, names: Names, low: str, high: str) -> tuple[Lift, ...]:
+        """Which of `names` to lift from `low` to `high`, given that none is too few and all are enough."""
+        if not names:
+            return ()
+        self._reporter.log("info", f"{low.upper()} misses the accuracy budget; ranking {len(names)} nodes.")
+        effort, shares = self._trials.effort, source.costs.shares
+        samples = effort.samples(_RANK_SECONDS / len(names) / 2, least=1, most=16)
+
+        def harm_of(nodes: Names) -> float:
+            others = (name for name in names if name not in nodes)
+            return _harm(self._judge(source.lifting(_lifts(others, high)), samples))
+
+        def cost_of(name: str) -> float:
+            return shares.get(name, 0) + 0.25 / len(names)  # even the smallest layer breaks a fusion
+
+        def passes(suspects: Sequence[Suspect]) -> bool:
+            nodes = (name for suspect in suspects for name in suspect.nodes)
+            return self._is_enough(self._judge(source.lifting(_lifts(nodes, high))))
+
+        ranked = rank(names, harm_of, cost_of, max(16, effort.trials(_RANK_SECONDS, samples)))
+        chosen = fewest(ranked, passes, effort.trials(_LIFT_SECONDS, len(self._trials.feeds)))
+        return tuple(lift for suspect in chosen for lift in _lifts(suspect.nodes, high, _why(suspect, low)))
+
+
+def _harm(verdict: Verdict) -> float:
+    """The share of the budget that is used. Noise is the better guide, since it adds up over layers."""
+    return verdict.noise if verdict.passed else max(verdict.noise, 10 ** (-verdict.margin / 10))
+
+
+def _lifts(names: Iterable[str], to: str, why: str = "on trial") -> tuple[Lift, ...]:
+    """The summary fills in the op type and the share."""
+    return tuple(Lift(name, "", to, why, 0.0) for name in names)
+
+
+def _why(suspect: Suspect, low: str) -> str:
+    who = "it" if len(suspect.nodes) == 1 else f"it and {len(suspect.nodes) - 1} of its neighbours"
+    if suspect.harm > 1e6:
+        return f"in {low.upper()}, {who} broke the outputs"
+    return f"in {low.upper()}, {who} alone used {suspect.harm:.1%} of the error budget"

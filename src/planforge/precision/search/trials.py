@@ -1,0 +1,105 @@
+"""Trying conversions on a bounded number of samples, against the FP32 model's outputs."""
+
+import math
+from collections.abc import Iterable, Sized
+from copy import copy
+from dataclasses import dataclass
+from itertools import islice, repeat
+from typing import TypeVar
+
+from planforge.accuracy.judge import Judge
+from planforge.accuracy.settings import AccuracySettings, Gates
+from planforge.accuracy.verdict import Verdict
+from planforge.datasets.loader import Label, Loader
+from planforge.datasets.parallel import map_in_order, usable_cores
+from planforge.graph.analysis.ordering import reorderable_outputs
+from planforge.graph.session import Session
+from planforge.precision.convert import SourceModel
+from planforge.precision.costs import Costs
+from planforge.precision.simulate import simulation
+from planforge.runtime.errors import InputError
+from planforge.runtime.samples import Feed
+
+_MOST_SAMPLES = 128
+_MOST_READ = 1024
+_SAMPLE_BYTES = 512 << 20
+_ACTIVATIONS = 1 << 30
+
+SomeGates = TypeVar("SomeGates", bound=Gates)
+
+
+@dataclass(frozen=True)
+class Effort:
+    """Rough seconds on two cores: estimated, not timed, so that a search gives the same result twice."""
+
+    per_trial: float
+    per_sample: float
+
+    @classmethod
+    def of(cls, costs: Costs) -> "Effort":
+        return cls(
+            max(0.2, costs.nodes * 8e-4) + costs.weights / 3e7,
+            max(1e-3, costs.nodes * 2e-6) + costs.multiply_adds / 6e10 + costs.activations / 5e8,
+        )
+
+    def samples(self, seconds: float, least: int, most: int) -> int:
+        return max(least, min(most, int(seconds / self.per_sample)))
+
+    def trials(self, seconds: float, samples: int) -> int:
+        return int(seconds / (self.per_trial + samples * self.per_sample))
+
+
+class Trials:
+    """Holds samples from across `feeds`, with the outputs that `source` gives before any conversion."""
+
+    def __init__(self, source: SourceModel, accuracy: AccuracySettings, feeds: Iterable[Feed]) -> None:
+        self.effort = Effort.of(source.costs)
+        outputs = {name: _with_fewer_misses(gates) for name, gates in accuracy.outputs.items()}
+        accuracy = _with_fewer_misses(accuracy).model_copy(update={"outputs": outputs})
+        self._accuracy = accuracy.with_defaults(source.recipe.precision)
+        self._unordered = reorderable_outputs(source.model)
+        self._cases: list[tuple[Feed, Feed, Label]] = []
+        session = Session(source.model, optimise=not source.prequantized)
+        wanted = self.effort.samples(5, least=8, most=_MOST_SAMPLES)
+        available = min(len(feeds), _MOST_READ) if isinstance(feeds, Sized) else 0
+        labelled = feeds.labelled() if isinstance(feeds, Loader) else zip(feeds, repeat(None))
+        for index, (feed, label) in enumerate(islice(labelled, _MOST_READ)):
+            if index >= len(self._cases) * available / wanted:
+                reference = session.run(feed)
+                self._cases.append((feed, reference, label))
+                size = sum(array.nbytes for array in (*feed.values(), *reference.values()))
+                wanted = max(1, min(wanted, _SAMPLE_BYTES // max(size, 1)))
+            if len(self._cases) >= wanted:
+                break
+        if not self._cases:
+            raise InputError("There are no samples to search on. Name a dataset, or set `fallback: none`.")
+
+    @property
+    def feeds(self) -> list[Feed]:
+        return [feed for feed, _, _ in self._cases]
+
+    def halves(self) -> tuple["Trials", "Trials"]:
+        """Alternate samples. A lone one is in both."""
+        first, second = copy(self), copy(self)
+        first._cases, second._cases = self._cases[::2], self._cases[1::2] or self._cases
+        return first, second
+
+    def judge(self, source: SourceModel, samples: int | None = None) -> Verdict:
+        cases = self._cases[:: math.ceil(len(self._cases) / (samples or len(self._cases)))]
+        converted = source.convert()
+        model = simulation(converted.model, converted.typing, converted.ranges)
+        # Whole samples keep the cores busier than parts of a small node do, but each holds its activations.
+        at_once = max(1, min(usable_cores(), len(cases), _ACTIVATIONS // max(source.costs.activations, 1)))
+        session = Session(model, optimise=False, threads=usable_cores() // at_once)
+        candidates = map_in_order(session.run, [feed for feed, _, _ in cases], at_once)
+        judge = Judge(self._accuracy, self._unordered)
+        for (_, reference, label), candidate in zip(cases, candidates, strict=True):
+            judge.add(reference, candidate, label)
+        return judge.verdict()
+
+
+def _with_fewer_misses(gates: SomeGates) -> SomeGates:
+    """Headroom on top-1 agreement, which a verdict's margin leaves out as long as it passes."""
+    if gates.min_top1_agreement is None:
+        return gates
+    return gates.model_copy(update={"min_top1_agreement": 1 - (1 - gates.min_top1_agreement) * 0.75})

@@ -1,0 +1,1 @@
+"""Deploying releases to hosts, and rolling them back."""

@@ -1,0 +1,67 @@
+"""Whether a device can load an engine, and whether a release's callers can go on calling it."""
+
+from collections.abc import Iterator, Sequence
+
+from planforge.releases.release import Member, Release
+from planforge.runtime.messages import BuilderOptions, Fingerprint, Profile, TensorSpec
+from planforge.runtime.tensorrt.header import PlanHeader
+from planforge.runtime.tensorrt.tensors import show_range, show_shape, within
+
+_AMPERE = 8.0
+
+
+def why_unloadable(built: Fingerprint, options: BuilderOptions, device: Fingerprint) -> Iterator[str]:
+    """Only what TensorRT refuses. Another CUDA, or another GPU of the same generation, is no obstacle."""
+    if (built.runtime, built.tensorrt) != (device.runtime, device.tensorrt):
+        header = PlanHeader(built.runtime, built.tensorrt)
+        if reason := header.why_incompatible(device, options.version_compatible):
+            yield reason
+    if built.gpu and not device.gpu:
+        yield f"built on a {built.gpu}, but the device has no GPU that it can use"
+    elif built.gpu and built.is_jetson != device.is_jetson:  # no `hardware_compatibility` reaches that far
+        yield (
+            f"built on a {built.jetson or built.gpu}, and engines do not move between a Jetson and another "
+            "platform"
+        )
+    wanted = options.compute_capabilities or tuple(filter(None, [built.compute_capability]))
+    found = device.compute_capability
+    if wanted and found and found not in wanted:
+        widened = options.hardware_compatibility == "ampere_plus" and float(found) >= _AMPERE
+        widened &= not device.is_jetson
+        if not widened:
+            yield f"built for compute capability {', '.join(wanted)}, but the {device.gpu} has {found}"
+
+
+def interface_changes(old: Release, new: Release) -> Iterator[str]:
+    """What could break a program written for `old`. Wider ranges of shapes, or more models, cannot."""
+    for model, before in old.models.items():
+        if model not in new.models:
+            yield f"{model} is no longer in the release"
+        else:
+            yield from (f"{model}: {change}" for change in _changes(before, new.models[model]))
+
+
+def _changes(old: Member, new: Member) -> list[str]:
+    tensors = [*_changed("input", old.inputs, new.inputs), *_changed("output", old.outputs, new.outputs)]
+    return tensors or [
+        f"it no longer takes {', '.join(f'{name} {show_range(each)}' for name, each in profile.items())}"
+        for profile in old.profiles
+        if not any(_covers(other, profile) for other in new.profiles)
+    ]
+
+
+def _changed(what: str, old: Sequence[TensorSpec], new: Sequence[TensorSpec]) -> Iterator[str]:
+    before, after = ({spec.name: _shown(spec) for spec in specs} for specs in (old, new))
+    for name in before | after:
+        if before.get(name) != after.get(name):
+            yield f"{what} {name} was {before.get(name, 'absent')} and is {after.get(name, 'absent')}"
+    if before.keys() == after.keys() and list(before) != list(after):
+        yield f"the {what}s are in another order"
+
+
+def _shown(spec: TensorSpec) -> str:
+    return f"{spec.dtype} {show_shape(size if isinstance(size, int) else '?' for size in spec.shape)}"
+
+
+def _covers(new: Profile, old: Profile) -> bool:
+    return all(within(each.min, new[name]) and within(each.max, new[name]) for name, each in old.items())

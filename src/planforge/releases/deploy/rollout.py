@@ -1,0 +1,285 @@
+"""Deploying and rolling back: the same checks and the same switch, host by host."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from pydantic import ValidationError
+
+from planforge.planning.planner import Planner
+from planforge.planning.watcher import NOBODY, Watcher
+from planforge.releases.catalogue import Place, places_of, releases_of, require_known
+from planforge.releases.deploy.compatibility import interface_changes, why_unloadable
+from planforge.releases.gates import GateError, require_shippable
+from planforge.releases.ledger import Entry, Event, Ledger, Site
+from planforge.releases.release import Release, reader
+from planforge.runtime.deploy.deployment import CURRENT, Inspect, Needs, Placement, Stage, Switch, TryLoading
+from planforge.runtime.errors import InputError, PlanforgeError, UnreachableError
+from planforge.runtime.messages import Probe
+from planforge.sources.fleet import require_within_reach
+from planforge.store.blobs import DamagedRecordError
+from planforge.store.documents import digest_of
+from planforge.targets.worker import Worker
+
+Result = Literal["deployed", "rolled_back", "unchanged", "held", "failed", "unreachable"]
+
+HOSTS_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class DeployRequest:
+    name: str
+    target: str
+    hosts: Sequence[str] = ()
+    """Default: all of the target's."""
+    allow_io_change: bool = False
+    by_hand: bool = True
+    """Only then may it follow a rollback."""
+    run: str | None = None
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """What became of one host."""
+
+    host: str | None
+    path: str
+    result: Result
+    release: str | None
+    previous: str | None = None
+    reason: str | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.result in ("failed", "unreachable")
+
+    @property
+    def switched(self) -> bool:
+        return self.result in ("deployed", "rolled_back")
+
+    @property
+    def live(self) -> str | None:
+        return self.release if self.switched else self.previous
+
+
+def deploy(
+    planner: Planner, release: Release, request: DeployRequest, watcher: Watcher = NOBODY
+) -> list[Delivery]:
+    """`release` comes from `publish` or `resolve`, which hold it to its gates."""
+    return _visit_all(planner, request, watcher, lambda visit: visit.deploy(release))
+
+
+def roll_back(
+    planner: Planner, request: DeployRequest, to: str | None = None, watcher: Watcher = NOBODY
+) -> list[Delivery]:
+    """Take each host to the earlier release whose ID starts with `to`, or else off the latest release.
+
+    Hosts that are not on that one are left alone: those beside a canary, and those that a first try reached.
+    """
+    ledger = Ledger(planner.store)
+    names = {*releases_of(planner.project), *(site.name for site in ledger.sites)}
+    require_known(planner.project, request.name, sorted(names), "release")
+    wanted = None if to is None else ledger.find(request.name, to).id
+    places = places_of(planner.project, request.target, request.hosts)
+    latest = None if wanted else _latest([ledger.site(place, request.name) for place in places])
+    return _visit_all(planner, request, watcher, lambda visit: visit.roll_back(wanted, latest))
+
+
+def _latest(sites: Sequence[Site]) -> str | None:
+    """The live release such that every host without it already has what its own hosts go back to."""
+    stacks = [stack for site in sites if (stack := site.furthest)]
+    live = {stack[-1] for stack in stacks}
+    ahead = [
+        release
+        for release in live
+        if live - {release} <= {before for stack in stacks if stack[-1] == release for before in stack[-2:-1]}
+    ]
+    if live and len(ahead) != 1:
+        raise InputError(
+            f"The hosts have different releases ({', '.join(sorted(live))}), and none is plainly the one "
+            f"to undo. Name hosts with --host, or where to go with {sites[0].name}@ID."
+        )
+    return next(iter(ahead), None)
+
+
+def worker_at(planner: Planner, target: str, place: Place, watcher: Watcher = NOBODY) -> Worker:
+    if place.host is None:
+        require_within_reach(planner.project, [target])
+    return planner.devices.worker(target, watcher.reporter(place.host or target)).on(place.host)
+
+
+def _visit_all(
+    planner: Planner, request: DeployRequest, watcher: Watcher, act: Callable[["_Visit"], Delivery]
+) -> list[Delivery]:
+    places = places_of(planner.project, request.target, request.hosts)
+    visits = [
+        _Visit(planner, request, place, worker_at(planner, request.target, place, watcher))
+        for place in places
+    ]
+    planner.store.create()
+    with planner.store.scratch(), ThreadPoolExecutor(HOSTS_AT_ONCE) as pool:
+        try:
+            return list(pool.map(lambda visit: visit.alone(act), visits))
+        except BaseException:  # Ctrl-C reaches only this thread
+            for visit in visits:
+                visit.worker.cancel()
+            raise
+
+
+class _Visit:
+    """One host's part of a deployment or a rollback."""
+
+    def __init__(self, planner: Planner, request: DeployRequest, place: Place, worker: Worker) -> None:
+        self.worker = worker
+        self._planner, self._request, self._place = planner, request, place
+        self._ledger = Ledger(planner.store)
+        self._path = place.path(planner.project, request.name)
+        self._entry: Entry | None = None
+
+    def alone(self, act: Callable[["_Visit"], Delivery]) -> Delivery:
+        """A failure is this host's own: the others go on."""
+        with self._planner.store.lock(f"deploy-{digest_of([self._place, self._request.name])}"):
+            try:
+                return act(self)
+            except PlanforgeError as error:
+                result: Literal["failed", "unreachable"]
+                result = "unreachable" if isinstance(error, UnreachableError) else "failed"
+                if self._entry:
+                    self._ledger.append(replace(self._entry, outcome=result, reason=str(error)))
+                return self._delivery(result, self._site.live, str(error))
+
+    def deploy(self, release: Release) -> Delivery:
+        pinned = self._request.by_hand and self._ledger.ids(release.name, release.target)[-1:] != [release.id]
+        entry = self._entry = replace(self._intent("deploy", release.id), pinned=pinned)
+        self._settle_pending()
+        if self._site.is_held and not self._request.by_hand:
+            return self._delivery(
+                "held", self._site.live, "it was rolled back or pinned; only `planforge deploy` undoes that"
+            )
+        return self._install(release, entry)
+
+    def roll_back(self, wanted: str | None, latest: str | None) -> Delivery:
+        previous, pending = self._site.live, self._site.pending
+        self._settle_pending()
+        if (
+            pending
+            and pending.event == "rollback"
+            and self._site.live == (wanted or pending.release) != previous
+        ):
+            self._entry = pending  # the same command again finishes it, and does not go back twice
+            return self._delivery("rolled_back", previous)
+        live = self._site.live
+        if live == wanted if wanted else live != latest:
+            if live and not self._site.is_held:  # or `auto_deploy` would bring it what was just undone
+                self._ledger.append(replace(self._intent("rollback", live), outcome="done"))
+            return self._delivery("unchanged", live)
+        earlier = self._site.stack[:-1]
+        if not earlier or wanted not in (None, *earlier):
+            raise GateError(
+                f"There is no earlier release {f'{wanted} ' if wanted else ''}here to go back to. "
+                f"See `planforge history {self._request.name}`."
+            )
+        release = self._ledger.release(wanted or earlier[-1])
+        entry = self._entry = self._intent("rollback", release.id)
+        try:
+            require_shippable(self._planner, release, self._request.target)
+        except GateError as error:
+            remedy = (
+                f"`planforge rollback {release.name}@ID` goes further back"
+                if earlier[1:]
+                else "Deploy a new one"
+            )
+            raise GateError(f"{error}\n{remedy}.") from None
+        return self._install(release, entry)
+
+    @property
+    def _site(self) -> Site:
+        return self._ledger.site(self._place, self._request.name)
+
+    def _intent(self, event: Event, release: str) -> Entry:
+        request, place = self._request, self._place
+        return Entry(
+            event,
+            "started",
+            request.name,
+            request.target,
+            release,
+            None,
+            place.host,
+            place.folder,
+            run=request.run,
+        )
+
+    def _settle_pending(self) -> None:
+        if pending := self._site.pending:
+            live = self.worker.ask(Inspect(Placement(self._path, pending.release, {}), {})).live
+            reason = f"interrupted; started by {pending.by} at {pending.time}"
+            self._ledger.append(
+                replace(pending, outcome="done" if live == pending.release else "abandoned", reason=reason)
+            )
+
+    def _install(self, release: Release, entry: Entry) -> Delivery:
+        device = self.worker.ask(Probe()).fingerprint
+        reasons = [
+            each
+            for member in release.models.values()
+            for each in why_unloadable(release.device, member.builder, device)
+        ]
+        if reasons:
+            raise GateError(
+                f"{release} cannot load here: {'; '.join(dict.fromkeys(reasons))}. Build for this device."
+            )
+        placement = Placement(self._path, release.id, release.files)
+        plugins = (plugin for member in release.models.values() for plugin in member.plugins)
+        needs = self.worker.ask(
+            Inspect(placement, {each.library: each.sha256 for each in plugins if each.on_target})
+        )
+        site = self._site
+        if needs.live == site.live == release.id and not needs.lacking and site.is_held == entry.holds:
+            return self._delivery("unchanged", needs.live)
+        self._require_same_interface(needs, release)
+        if needs.lacking:
+            self._stage(release, placement, needs.lacking)
+        if device.gpu:
+            self.worker.ask(TryLoading(placement, tuple(release.models)))
+        self._ledger.append(entry)
+        done = replace(entry, outcome="done")
+        kept = site.after(done).kept(self._planner.project.targets[self._request.target].keep_releases)
+        self.worker.ask(Switch(placement, tuple({*kept, *filter(None, [needs.live])})))
+        self._ledger.append(done)
+        return self._delivery("deployed" if entry.event == "deploy" else "rolled_back", needs.live)
+
+    def _require_same_interface(self, needs: Needs, release: Release) -> None:
+        if not (live := self._live_release(needs)):
+            return
+        if (changes := list(interface_changes(live, release))) and not self._request.allow_io_change:
+            raise GateError(
+                f"{release} differs from the live {live} in its inputs or outputs: {'; '.join(changes)}. "
+                "Once the programs that call it are ready, add --allow-io-change."
+            )
+        for model in live.models.keys() & release.models.keys():
+            if live.models[model].preprocessing != release.models[model].preprocessing:
+                self.worker.reporter.log("warning", f"{model} has new preprocessing; see its release.json")
+
+    def _live_release(self, needs: Needs) -> Release | None:
+        """Another store may have deployed it, in which case the host's own copy of its record must do."""
+        with suppress(DamagedRecordError):
+            return self._ledger.release(needs.live) if needs.live else None
+        with suppress(ValidationError):
+            return reader().validate_json(needs.live_record or b"")
+        return None
+
+    def _stage(self, release: Release, placement: Placement, lacking: Sequence[str]) -> None:
+        sources = {name: release.stored(self._planner.store, name) for name in lacking}
+        if gone := [name for name, path in sources.items() if not path.is_file()]:
+            raise PlanforgeError(
+                f"Neither the host nor the store still has {', '.join(gone)} of {release}. Deploy a later "
+                "release. `keep_releases` says how many `planforge gc` keeps."
+            )
+        self.worker.ask(Stage(placement, sources))
+
+    def _delivery(self, result: Result, previous: str | None, reason: str | None = None) -> Delivery:
+        release = self._entry.release if self._entry else None
+        return Delivery(self._place.host, f"{self._path}/{CURRENT}", result, release, previous, reason)

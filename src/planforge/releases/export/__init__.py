@@ -1,0 +1,1 @@
+"""Writing a release out for another tool."""

@@ -1,0 +1,123 @@
+"""Calibration caches for those who build engines themselves, as near to a judged engine as a cache can be."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from planforge.calibration.cache import CalibrationCache
+from planforge.planning.planner import Planner
+from planforge.planning.status import EngineStatus, engine_status
+from planforge.precision.summary import Summary
+from planforge.project.specs import Scope, engine_specs, targets_of
+from planforge.releases.catalogue import releases_of, require_known
+from planforge.releases.gates import GateError, require_sound_revocations
+from planforge.releases.release import Release
+from planforge.runtime.errors import InputError, PlanforgeError
+from planforge.store.documents import typed
+from planforge.store.manifest import Manifest
+from planforge.store.store import Store
+
+
+@dataclass(frozen=True)
+class JudgedCache:
+    model: str
+    cache: CalibrationCache
+    note: str
+    """How it differs from what was judged."""
+
+
+def released_caches(store: Store, release: Release) -> list[JudgedCache]:
+    found = [
+        _cache_of(store, model, member.variant, store.manifest(member.manifests["engine"]))
+        for model, member in release.models.items()
+        if member.calibration_cache
+    ]
+    if not found:
+        raise InputError(
+            f"{release} holds no calibrated engine. Leave out the ID to get the cache of an INT8 variant."
+        )
+    return found
+
+
+def current_caches(planner: Planner, name: str, target: str) -> list[JudgedCache]:
+    """No engine ships with these, so only a failed accuracy check stops one."""
+    project, releases = planner.project, releases_of(planner.project)
+    require_known(project, name, {*releases, *project.models}, "release or model")
+    require_sound_revocations(planner.revocations)
+    found = []
+    for model in releases[name].models if name in releases else (name,):
+        statuses = _calibrated(
+            planner, model, target, releases[name].variant_of(model) if name in releases else None
+        )
+        objections = {status.spec.variant: list(_objections(planner, status)) for status in statuses}
+        chosen = next((status for status in statuses if not objections[status.spec.variant]), None)
+        if chosen:
+            found.append(_cache_of(planner.store, model, chosen.spec.variant, chosen.current["engine"]))
+        elif statuses:
+            listed = "".join(
+                f"\n  {variant}: {each}" for variant, told in objections.items() for each in told
+            )
+            raise GateError(f"The calibration cache of {model} may not ship:{listed}")
+    if not found:
+        raise InputError(
+            f"No variant of {name} is calibrated. Add `int8` to its variants, then run `planforge build`."
+        )
+    return found
+
+
+def _calibrated(planner: Planner, model: str, target: str, variant: str | None) -> list[EngineStatus]:
+    """The named variant if it is calibrated, or else all that are."""
+    own = [target] if target in targets_of(planner.project, model) else []
+    specs = engine_specs(planner.project, Scope([model], (), own))
+    specs = [spec for spec in specs if "ranges" in planner.engine(spec).graph.needs]
+    return [
+        engine_status(planner, spec) for spec in [each for each in specs if each.variant == variant] or specs
+    ]
+
+
+def _objections(planner: Planner, status: EngineStatus) -> Iterator[str]:
+    if not {"engine", "accuracy"} <= status.current.keys():
+        yield f"it is not current ({'; '.join(status.reasons)}); run `planforge build`"
+        return
+    yield from planner.revocations.behind(status.current["engine"]).values()
+    if status.verdict == "fail":
+        yield (
+            f"its engine failed its accuracy check: {'; '.join(status.current['accuracy'].facts['failures'])}"
+        )
+
+
+def _cache_of(store: Store, model: str, variant: str, engine: Manifest) -> JudgedCache:
+    """TensorRT leaves a tensor that has no range out of INT8. A cache can say no more of a layer."""
+    from planforge.graph.io.files import load
+    from planforge.precision.quantize.implicit import float_tensors
+
+    graph = store.manifest(engine.graph_id)
+    digests = graph.outputs["calibration_cache"], store.manifest(graph.parents["prepared"]).outputs["graph"]
+    if not all(map(store.holds, digests)):
+        raise PlanforgeError(
+            f"The store no longer has that calibration cache of {model}. Export the current one."
+        )
+    cache, summary = (
+        CalibrationCache.read(store.objects.path(digests[0])),
+        typed(Summary, store.records.get(graph.details["summary"])),
+    )
+    held = float_tensors(load(store.objects.path(digests[1])).graph, {lift.node for lift in summary.lifted})
+    ranges = {name: amax for name, amax in cache.ranges.items() if name not in held}
+    if summary.effective != "int8" or not ranges:
+        raise GateError(
+            f"{model}/{variant} has no layer in INT8, so a cache would give another engine than was judged."
+        )
+    differs = (
+        "pins its float layers"
+        if graph.facts["reads_cache"]
+        else "has Q/DQ nodes, whose weights and ranges may be tuned"
+    )
+    left_out = len(cache.ranges) - len(ranges)
+    note = (
+        f"{model}: an engine built from this cache is not the one that was judged: {model}/{variant} "
+        f"{differs}."
+    )
+    if left_out:
+        note += f" {left_out} tensors have no range here, to keep its lifted layers and its head out of INT8."
+    return JudgedCache(
+        model, replace(cache, ranges=ranges), f"{note} Check what you build, or deploy the engine."
+    )

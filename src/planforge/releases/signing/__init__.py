@@ -1,0 +1,1 @@
+"""A release's provenance statement, and its signature."""

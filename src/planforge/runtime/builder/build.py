@@ -1,0 +1,123 @@
+"""Building an engine, with the caches that go in and come out."""
+
+from __future__ import annotations
+
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from planforge.runtime.builder.calibrators import CacheSource
+from planforge.runtime.builder.layers import read_layers, why_not_on_dla
+from planforge.runtime.builder.network import ParsedNetwork, parse
+from planforge.runtime.builder.precisions import apply_typing, warn_of_lost_pins
+from planforge.runtime.cuda.driver import Gpu
+from planforge.runtime.errors import PlanforgeError
+from planforge.runtime.inference.loaded_engine import LoadedEngine
+from planforge.runtime.messages import Build, Built, Layer, Plan
+from planforge.runtime.tensorrt.logs import Log, progress_monitor
+from planforge.runtime.tensorrt.toolkit import Toolkit
+
+
+def build(request: Build, toolkit: Toolkit) -> Built:
+    started = time.perf_counter()
+    built, node_names = _write_plan(request, toolkit)
+    if toolkit.gpu:
+        try:
+            built = _inspect(request, toolkit, toolkit.gpu, built, node_names)
+        except PlanforgeError as error:
+            if not _is_for_other_gpus(request, toolkit, toolkit.gpu):
+                raise
+            toolkit.trt.log.warn(f"The engine was built, but not loaded here. {error}")
+    if request.options.dla_core is not None:
+        _require_dla(built.layers, toolkit.trt.log)
+    warn_of_lost_pins(request.typing, built.layers, toolkit.trt.log)
+    return replace(built, seconds=time.perf_counter() - started, warnings=tuple(toolkit.trt.log.warnings))
+
+
+def _require_dla(layers: tuple[Layer, ...], log: Log) -> None:
+    if reason := why_not_on_dla(layers):
+        raise PlanforgeError(f"{reason}. Set `gpu_fallback: false` to learn why, or remove `dla_core`.")
+    if not any(layer.kind for layer in layers):
+        log.warn("Which layers run on the DLA was not checked: that takes `profiling_verbosity: detailed`.")
+    elif on_gpu := [layer.name for layer in layers if layer.computes and why_not_on_dla([layer])]:
+        log.warn(f"{len(on_gpu)} layers fell back from the DLA to the GPU, such as {on_gpu[0]}.")
+
+
+def _write_plan(request: Build, toolkit: Toolkit) -> tuple[Built, set[str]]:
+    """The builder and the weights are let go on return, which matters where memory is shared with the GPU."""
+    trt, out = toolkit.trt, toolkit.job.out
+    draft = parse(toolkit, request.network, request.options, request.typing.strong)
+    apply_typing(draft, request.typing, request.options)
+    timings, warm = (None, False) if trt.is_rtx else _attach_timing_cache(draft, request.timing_cache)
+    built = Built(out / "model.engine", None, warm, 0.0, draft.inputs, draft.outputs)
+    built.engine.write_bytes(_run_builder(draft, request))
+    if timings is not None:
+        built = _with_cache(built, bytes(timings.serialize()))
+    return built, {layer.name for layer in draft.layers}
+
+
+def _run_builder(draft: ParsedNetwork, request: Build) -> Any:
+    api, reporter = draft.toolkit.trt.api, draft.toolkit.job.reporter
+    path = request.calibration_cache
+    ranges = CacheSource(draft, path, request.typing.strong) if path else None
+    if hasattr(api, "IProgressMonitor"):
+        monitor = progress_monitor(api, reporter, stop=lambda: bool(ranges and ranges.error))
+        draft.config.progress_monitor = monitor
+    reporter.progress("Building", 0, None)
+    plan = draft.try_build()
+    if ranges:
+        ranges.raise_error()
+    if plan is None:
+        raise draft.failure("build the engine")
+    reporter.progress("Building", 1, 1)
+    return plan
+
+
+def _attach_timing_cache(draft: ParsedNetwork, path: Path | None) -> tuple[Any, bool]:
+    """The cache, which must stay alive through the build, and whether it holds earlier timings."""
+    config, log = draft.config, draft.toolkit.trt.log
+    if path:
+        content = path.read_bytes() if path.is_file() else b""
+        with log.muted():
+            cache = config.create_timing_cache(content) if content else None
+            if (
+                cache is not None
+                and _is_whole(config, cache, content)
+                and config.set_timing_cache(cache, False)
+            ):
+                return cache, True
+        log.warn("The timing cache is damaged, or from another device or TensorRT. Building without it.")
+    cache = config.create_timing_cache(b"")
+    config.set_timing_cache(cache, False)
+    return cache, False
+
+
+def _is_whole(config: Any, cache: Any, content: bytes) -> bool:
+    """8.5 turns a cache whose end is missing into an empty one, and says so only in its log."""
+    size, empty = (memoryview(each.serialize()).nbytes for each in (cache, config.create_timing_cache(b"")))
+    return size == len(content) or empty < size < len(content)
+
+
+def _inspect(request: Build, toolkit: Toolkit, gpu: Gpu, built: Built, node_names: set[str]) -> Built:
+    """Load the engine, which proves that it loads, and read back what the builder made of the graph."""
+    plan = Plan(built.engine, request.network.plugins, request.timing_cache, request.options.dla_core)
+    with closing(LoadedEngine(toolkit.trt, gpu, plan)) as program:
+        if toolkit.trt.is_rtx:
+            program.create_context()  # this compiles its kernels
+            built = replace(_with_cache(built, program.runtime_cache()), warm=program.warm)
+        return replace(built, layers=read_layers(program.layer_information(), node_names))
+
+
+def _with_cache(built: Built, content: bytes | None) -> Built:
+    if not content:
+        return built
+    path = built.engine.with_name("timing.cache")
+    path.write_bytes(content)
+    return replace(built, timing_cache=path)
+
+
+def _is_for_other_gpus(request: Build, toolkit: Toolkit, gpu: Gpu) -> bool:
+    targeted = request.options.compute_capabilities or toolkit.trt.rtx_capabilities()
+    return toolkit.trt.is_rtx and gpu.card.compute_capability not in targeted

@@ -1,0 +1,169 @@
+"""CUDA through NVIDIA's cuda-bindings, or the older cuda-python that JetPack users install."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+from typing import Any, Callable, Sequence
+
+import numpy as np
+
+from planforge.runtime.cuda.driver import (
+    NO_TIMING,
+    NON_BLOCKING,
+    Card,
+    CudaError,
+    Gpu,
+    Grid,
+    NoGpuError,
+    require_device,
+)
+
+
+def _import_driver() -> Any:
+    try:
+        return importlib.import_module("cuda.bindings.driver")
+    except ImportError:
+        return importlib.import_module("cuda.cuda")  # before cuda-python 12.6
+
+
+@functools.lru_cache(maxsize=None)
+def _libcuda() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+class BindingsGpu(Gpu):
+    binding = "cuda-bindings"
+    has_graphs = True
+
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self._cu = cu = _import_driver()
+        self._success = cu.CUresult.CUDA_SUCCESS
+        try:
+            self._check(cu.cuInit(0))
+        except CudaError as error:
+            raise NoGpuError(f"the CUDA driver does not start ({error})") from error
+        except (RuntimeError, OSError) as error:
+            raise NoGpuError("no NVIDIA driver is installed (libcuda.so.1 does not load)") from error
+        require_device(index, self._check(cu.cuDeviceGetCount()))
+        device = self._check(cu.cuDeviceGet(index))
+        self.card = self._describe(device)
+        self._context = self._check(cu.cuDevicePrimaryCtxRetain(device))
+
+    def _check(self, result: tuple[Any, ...]) -> Any:
+        """Every call returns its status, then its value if it has one."""
+        if result[0] != self._success:
+            raise CudaError(f"The CUDA driver answered {result[0].name}.")
+        return result[1] if len(result) > 1 else None
+
+    def _describe(self, device: Any) -> Card:
+        cu = self._cu
+        major, minor = (
+            self._check(cu.cuDeviceGetAttribute(attribute, device))
+            for attribute in (
+                cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            )
+        )
+        name, bus = (
+            self._check(read(256, device)).partition(b"\0")[0].decode()
+            for read in (cu.cuDeviceGetName, cu.cuDeviceGetPCIBusId)
+        )
+        return Card(name, (major, minor), self._check(cu.cuDriverGetVersion()), bus)
+
+    def __enter__(self) -> None:
+        self._check(self._cu.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *exception: object) -> None:
+        self._cu.cuCtxPopCurrent()
+
+    def allocate(self, size: int) -> int:
+        return int(self._check(self._cu.cuMemAlloc(size)))
+
+    def free(self, pointer: int) -> None:
+        self._check(self._cu.cuMemFree(pointer))
+
+    def free_memory(self) -> int:
+        return int(self._check(self._cu.cuMemGetInfo()))
+
+    def _allocate_host(self, size: int) -> int:
+        return int(self._check(self._cu.cuMemHostAlloc(size, 0)))
+
+    def _free_host(self, address: int) -> None:
+        self._check(self._cu.cuMemFreeHost(address))
+
+    def upload(self, pointer: int, array: np.ndarray, stream: int) -> None:
+        self._check(self._cu.cuMemcpyHtoDAsync(pointer, array.ctypes.data, array.nbytes, stream))
+
+    def download(self, array: np.ndarray, pointer: int, stream: int) -> None:
+        self._check(self._cu.cuMemcpyDtoHAsync(array.ctypes.data, pointer, array.nbytes, stream))
+
+    def zero(self, pointer: int, size: int, stream: int) -> None:
+        self._check(self._cu.cuMemsetD8Async(pointer, 0, size, stream))
+
+    def create_stream(self) -> int:
+        return int(self._check(self._cu.cuStreamCreate(NON_BLOCKING)))
+
+    def destroy_stream(self, stream: int) -> None:
+        self._check(self._cu.cuStreamDestroy(stream))
+
+    def synchronize(self, stream: int) -> None:
+        self._check(self._cu.cuStreamSynchronize(stream))
+
+    def create_event(self, timed: bool) -> Any:
+        return self._check(self._cu.cuEventCreate(0 if timed else NO_TIMING))
+
+    def destroy_event(self, event: Any) -> None:
+        self._check(self._cu.cuEventDestroy(event))
+
+    def record(self, event: Any, stream: int) -> None:
+        self._check(self._cu.cuEventRecord(event, stream))
+
+    def follow(self, event: Any, stream: int) -> None:
+        self._check(self._cu.cuStreamWaitEvent(stream, event, 0))
+
+    def wait(self, event: Any) -> None:
+        self._check(self._cu.cuEventSynchronize(event))
+
+    def elapsed(self, start: Any, end: Any) -> float:
+        try:
+            return float(self._check(self._cu.cuEventElapsedTime(start, end)))
+        except RuntimeError:  # from 13 it binds only a second version of this call, which came with CUDA 12.8
+            milliseconds, events = ctypes.c_float(), (ctypes.c_void_p(int(event)) for event in (start, end))
+            status = _libcuda().cuEventElapsedTime(ctypes.byref(milliseconds), *events)
+            return float(self._check((self._cu.CUresult(status), milliseconds.value)))
+
+    def load_kernel(self, ptx: bytes, name: str) -> Any:
+        text = np.frombuffer(ptx + b"\0", np.uint8)
+        module = self._check(self._cu.cuModuleLoadData(text.ctypes.data))
+        return self._check(self._cu.cuModuleGetFunction(module, name.encode()))
+
+    def launch(self, kernel: Any, grid: Grid, arguments: Sequence[np.generic], stream: int) -> None:
+        values = [np.array(argument) for argument in arguments]
+        addresses = np.array([value.ctypes.data for value in values], np.uint64)
+        sizes = (grid.blocks, 1, 1, grid.threads, 1, 1)
+        self._check(self._cu.cuLaunchKernel(kernel, *sizes, 0, stream, addresses.ctypes.data, 0))
+
+    def capture(self, stream: int, enqueue: Callable[[], bool]) -> Any | None:
+        cu = self._cu
+        # Relaxed, or an allocation in any other thread of the process would fail while this one records.
+        self._check(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        try:
+            queued = enqueue()
+        finally:
+            status, recording = cu.cuStreamEndCapture(stream)
+        if status != self._success:
+            return None
+        # CUDA 12 gave the shorter name to the call that 11 has under the longer.
+        instantiate = getattr(cu, "cuGraphInstantiateWithFlags", cu.cuGraphInstantiate)
+        status, graph = instantiate(recording, 0) if queued else (None, None)
+        cu.cuGraphDestroy(recording)
+        return graph if status == self._success else None
+
+    def replay(self, graph: Any, stream: int) -> None:
+        self._check(self._cu.cuGraphLaunch(graph, stream))
+
+    def destroy_graph(self, graph: Any) -> None:
+        self._check(self._cu.cuGraphExecDestroy(graph))

@@ -1,0 +1,189 @@
+"""Putting a release in place on a host.
+
+    SITE/current -> .releases/ID
+    SITE/.releases/ID/...
+
+Only the rename of `current` changes what is live, so these errands may be killed anywhere, and run again.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import secrets
+import shutil
+import time
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Iterator
+
+from planforge.runtime.errors import InputError, PlanforgeError
+from planforge.runtime.files import TEMPORARY_PREFIX, expanded, replacing, sha256, sync
+from planforge.runtime.inference.release import RECORD, find_plan
+from planforge.runtime.worker.errand import Errand
+from planforge.runtime.worker.job import Job
+from planforge.runtime.worker.lock import Access, gpu_identity, gpu_turn
+
+CURRENT = "current"
+RELEASES = ".releases"
+RELEASE_ID = re.compile(r"[0-9a-f]{12}")
+_ABANDONED_SECONDS = 600
+
+
+def inside(folder: Path, name: str) -> Path:
+    """A name that comes from a record must not lead anywhere else."""
+    if name in ("", ".", "..") or "/" in name or "\0" in name:
+        raise InputError(f"{name!r} cannot be the name of a file in {folder}.")
+    return folder / name
+
+
+def live_release(site: Path) -> str | None:
+    link = site / CURRENT
+    return Path(os.readlink(link)).name if link.is_symlink() else None
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A release at a site, which is `<deploy_to>/NAME`."""
+
+    site: str
+    release: str
+    files: dict[str, str]
+    """SHA-256 by name."""
+
+    @property
+    def root(self) -> Path:
+        return expanded(self.site)
+
+    @property
+    def folder(self) -> Path:
+        return inside(self.root / RELEASES, self.release)
+
+    def lacking(self) -> tuple[str, ...]:
+        return tuple(
+            name for name, digest in self.files.items() if not _holds(inside(self.folder, name), digest)
+        )
+
+
+def _holds(path: Path, digest: str) -> bool:
+    return path.is_file() and sha256(path) == digest
+
+
+@dataclass(frozen=True)
+class Needs:
+    live: str | None
+    live_record: bytes | None
+    lacking: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Inspect(Errand[Needs]):
+    """Say what is live, and which of a release's files the host has yet to get."""
+
+    placement: Placement
+    libraries: dict[str, str]
+    """Plugins that the host must have itself: SHA-256 by path."""
+
+    def run(self, job: Job) -> Needs:
+        root = self.placement.root
+        with _explaining(root):
+            if (root / CURRENT).exists() and not (root / CURRENT).is_symlink():
+                raise PlanforgeError(
+                    f"{root / CURRENT} is not a link that planforge made. Move it away, then deploy again."
+                )
+            for path, digest in self.libraries.items():
+                if not _holds(expanded(path), digest):
+                    raise PlanforgeError(
+                        f"The plugin library {path} is missing, or is not the one that the engine was built "
+                        f"with ({digest[:12]}). Put that one there."
+                    )
+            record = root / CURRENT / RECORD
+            return Needs(
+                live_release(root),
+                record.read_bytes() if record.is_file() else None,
+                self.placement.lacking(),
+            )
+
+
+@dataclass(frozen=True)
+class Stage(Errand[None]):
+    """Copy files in beside the live release. If it is the live one, this mends it file by file."""
+
+    placement: Placement
+    sources: dict[str, Path]
+
+    def run(self, job: Job) -> None:
+        folder = self.placement.folder
+        with _explaining(folder):
+            for name, source in self.sources.items():
+                with replacing(inside(folder, name)) as temporary:
+                    shutil.copyfile(source, temporary)
+                    if sha256(temporary) != self.placement.files[name]:
+                        raise PlanforgeError(
+                            f"The copy of {name} does not have the release's SHA-256. Run `planforge verify`."
+                        )
+            _remove_leftovers(folder)
+            sync(folder.parent)
+
+
+@dataclass(frozen=True)
+class TryLoading(Errand[None]):
+    """Load each engine of a staged release on the GPU, as its user will."""
+
+    placement: Placement
+    models: tuple[str, ...]
+
+    def run(self, job: Job) -> None:
+        from planforge.runtime.inference.engine import open_runner
+
+        with gpu_turn(gpu_identity(job.device), Access.SHARED, job.reporter):
+            for model in self.models:
+                with closing(open_runner(find_plan(self.placement.folder, model), job.device, max_graphs=0)):
+                    job.reporter.log("info", f"{model} loads")
+
+
+@dataclass(frozen=True)
+class Switch(Errand[None]):
+    """Make a staged release the live one, then remove those that are not in `keep`."""
+
+    placement: Placement
+    keep: tuple[str, ...]
+
+    def run(self, job: Job) -> None:
+        root, release = self.placement.root, self.placement.release
+        with _explaining(root):
+            if lacking := self.placement.lacking():
+                raise PlanforgeError(f"{', '.join(lacking)} changed after it was copied. Deploy again.")
+            link = root / (TEMPORARY_PREFIX + secrets.token_hex(8))
+            link.symlink_to(Path(RELEASES, release))
+            link.replace(root / CURRENT)
+            sync(root)
+        with suppress(OSError):  # the release is live, whatever becomes of the tidying
+            _tidy(root, {release, *self.keep})
+
+
+def _remove_leftovers(folder: Path) -> None:
+    """A recent one may be the work in progress of another host that mounts this folder."""
+    for leftover in folder.glob(TEMPORARY_PREFIX + "*"):
+        with suppress(FileNotFoundError):
+            if time.time() - leftover.lstat().st_mtime > _ABANDONED_SECONDS:
+                leftover.unlink()
+
+
+def _tidy(root: Path, keep: set[str]) -> None:
+    _remove_leftovers(root)
+    for folder in (root / RELEASES).iterdir():
+        if RELEASE_ID.fullmatch(folder.name) and folder.name not in keep:
+            shutil.rmtree(folder, ignore_errors=True)  # it refuses to follow a link
+
+
+@contextmanager
+def _explaining(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise PlanforgeError(
+            f"Cannot deploy to {folder}: {error.strerror or error}. Check that `deploy_to` is a folder that "
+            "this user may write to, and that it has space."
+        ) from error

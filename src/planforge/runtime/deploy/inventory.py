@@ -1,0 +1,135 @@
+"""Finding the engine files under some paths, and hashing the bytes that are really there."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Iterator
+
+from planforge.runtime.deploy.deployment import CURRENT, RELEASES, live_release
+from planforge.runtime.errors import InputError
+from planforge.runtime.files import TEMPORARY_PREFIX, expanded, sha256
+from planforge.runtime.inference.release import RECORD
+from planforge.runtime.tensorrt.header import PlanHeader, read_header
+from planforge.runtime.worker.errand import Errand
+from planforge.runtime.worker.job import Job
+
+SUFFIXES = (".engine", ".plan", ".trt")
+
+
+@dataclass(frozen=True)
+class Found:
+    path: str
+    sha256: str | None
+    """None if it cannot be read."""
+    header: PlanHeader
+    is_engine: bool
+    """By its header or its suffix, or because it was asked for by name. The rest are files of a release."""
+    plan_sha256: str | None = None
+    """Of what follows a prefix such as Ultralytics', if there is one."""
+
+
+@dataclass(frozen=True)
+class Live:
+    folder: str
+    release: str | None
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """Files and folders are known by their real paths, since `current` is a link."""
+
+    files: dict[str, Found] = field(default_factory=dict)
+    roots: dict[str, str] = field(default_factory=dict)
+    """The real path of each one that was asked for."""
+    absent: tuple[str, ...] = ()
+    sites: dict[str, Live] = field(default_factory=dict)
+    claims: dict[str, str] = field(default_factory=dict)
+    """The ID that a folder's release.json gives."""
+
+    def covers(self, real: str) -> bool:
+        return any(real == root or real.startswith(root.rstrip("/") + "/") for root in self.roots.values())
+
+
+@dataclass(frozen=True)
+class Scan(Errand[Inventory]):
+    """Look through `paths`, but not at releases kept for rollback. Say what is live at each of `sites`."""
+
+    paths: tuple[str, ...]
+    sites: tuple[str, ...] = ()
+
+    def run(self, job: Job) -> Inventory:
+        return self.here()
+
+    def here(self) -> Inventory:
+        paths = {name: _located(name) for name in self.paths}
+        sites = {name: _located(name) for name in self.sites}
+        found = Inventory(
+            roots={name: _real(path) for name, path in paths.items()},
+            absent=tuple(name for name, path in paths.items() if not path.exists()),
+            sites={
+                name: Live(os.path.realpath(site / CURRENT), live_release(site))
+                for name, site in sites.items()
+            },
+        )
+        seen: set[str] = set()
+        for path in paths.values():
+            for file in _walk(path, seen) if path.is_dir() else filter(Path.exists, [path]):
+                _note(found, file, named=file == path)
+        return found
+
+
+def _located(name: str) -> Path:
+    return expanded(name).absolute()
+
+
+def _real(path: Path) -> str:
+    """A file that is itself a link keeps its own name: that is the place that it was deployed to."""
+    return os.path.realpath(path) if path.is_dir() else str(Path(os.path.realpath(path.parent), path.name))
+
+
+def _walk(folder: Path, seen: set[str]) -> Iterator[Path]:
+    if _real(folder) in seen:
+        return
+    seen.add(_real(folder))
+    if not os.access(folder, os.R_OK | os.X_OK):
+        yield folder  # to be told as unreadable: it may hide anything
+        return
+    for path in sorted(folder.iterdir()):
+        if path.name != RELEASES and not path.name.startswith(TEMPORARY_PREFIX):
+            yield from _walk(path, seen) if path.is_dir() else filter(Path.is_file, [path])
+
+
+def _note(found: Inventory, path: Path, named: bool) -> None:
+    real = _real(path)
+    folder = Path(real).parent
+    if str(folder) not in found.claims:
+        found.claims[str(folder)] = _claimed_id(folder)
+    try:
+        if not path.is_file():  # reading a pipe or a device need never end
+            raise InputError(path)
+        header = read_header(path)
+        is_engine = named or header.runtime is not None or path.suffix.lower() in SUFFIXES
+        if (
+            is_engine
+            or found.claims[str(folder)]
+            or any(str(folder) == live.folder for live in found.sites.values())
+        ):
+            found.files[real] = Found(
+                str(path),
+                sha256(path),
+                header,
+                is_engine,
+                sha256(path, header.offset) if header.offset else None,
+            )
+    except (InputError, OSError):
+        found.files[real] = Found(str(path), None, PlanHeader(), True)
+
+
+def _claimed_id(folder: Path) -> str:
+    try:
+        return str(json.loads((folder / RECORD).read_bytes())["id"]) if (folder / RECORD).is_file() else ""
+    except (OSError, ValueError, LookupError, TypeError):
+        return ""

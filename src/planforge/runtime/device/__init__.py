@@ -1,0 +1,1 @@
+"""Describing the GPU, TensorRT and CUDA of a target."""

@@ -1,0 +1,202 @@
+"""Checking the arrays that a caller hands to an engine, on the host or on the device."""
+
+from __future__ import annotations
+
+import math
+from collections import abc
+from dataclasses import dataclass
+from typing import Any, Mapping, Sequence, Union
+
+import numpy as np
+
+from planforge.runtime.errors import InputError
+from planforge.runtime.messages import Profile, Shape, TensorSpec
+from planforge.runtime.tensorrt.tensors import show_range, show_shape, within
+
+ALIGNMENT = 256  # what TensorRT asks of every address
+LEGACY_STREAM = 1
+MAPPINGS = (dict, abc.Mapping)  # to test for the second takes far longer
+
+
+@dataclass(frozen=True)
+class DeviceArray:
+    """What `__cuda_array_interface__` says of an array in GPU memory."""
+
+    pointer: int
+    shape: Shape
+    dtype: np.dtype
+    stream: int | None  # where work on it may still be queued
+    owner: object
+
+
+Array = Union[np.ndarray, DeviceArray]
+
+
+class Ports:
+    """An engine's inputs, or its outputs."""
+
+    def __init__(self, kind: str, specs: tuple[TensorSpec, ...]) -> None:
+        self.kind = kind
+        self.names = tuple(spec.name for spec in specs)
+        self._name_set = frozenset(self.names)
+        self.dtypes = tuple(map(self._dtype, specs))
+
+    def _dtype(self, spec: TensorSpec) -> np.dtype:
+        try:
+            return np.dtype(spec.dtype)
+        except TypeError:
+            raise InputError(
+                f"{self.kind} {spec.name!r} is {spec.dtype}, which NumPy lacks. `import ml_dtypes` first, "
+                "or build the engine with FP32 or FP16 there."
+            ) from None
+
+    def take_inputs(self, given: Any) -> list[Array]:
+        """From a mapping by name, a list or tuple by position, or one array alone."""
+        if not isinstance(given, (tuple, list)):
+            given = self._by_name(given) if isinstance(given, MAPPINGS) else (given,)
+        if len(given) != len(self.names):
+            raise InputError(
+                f"The engine's inputs are {', '.join(self.names)}, but it was given {len(given)}."
+            )
+        return [
+            value if type(value) is np.ndarray and value.dtype == dtype else self._convert(name, dtype, value)
+            for name, dtype, value in zip(self.names, self.dtypes, given)
+        ]
+
+    def _by_name(self, given: Mapping[str, Any]) -> list[Any]:
+        if given.keys() != self._name_set:
+            raise InputError(
+                f"The engine's inputs are {', '.join(self.names)}, "
+                f"but it was given {', '.join(map(str, given)) or 'none'}."
+            )
+        return [given[name] for name in self.names]
+
+    def _convert(self, name: str, dtype: np.dtype, value: Any) -> Array:
+        if hasattr(value, "__cuda_array_interface__"):
+            return self._on_device(name, dtype, value)
+        array = np.asarray(value)
+        if array.dtype.kind in "iu" and dtype.kind in "iu":  # 8.x narrows a model's INT64 inputs to INT32
+            limits = np.iinfo(dtype)
+            if array.size and not limits.min <= int(array.min()) <= int(array.max()) <= limits.max:
+                raise InputError(
+                    f"Input {name!r} is {dtype} in this engine, from {limits.min} to {limits.max}, "
+                    f"but was given values from {array.min()} to {array.max()}."
+                )
+            return array.astype(dtype, copy=False)
+        self._require_type(name, dtype, array.dtype)
+        return array
+
+    def take_outputs(self, given: Mapping[str, Any], shapes: Sequence[Shape | None]) -> list[Array | None]:
+        """The caller's own arrays for some of the outputs."""
+        if not hasattr(given, "keys"):
+            raise InputError(f"`out` takes arrays by name, such as {{{self.names[0]!r}: array}}.")
+        if unknown := sorted(given.keys() - self._name_set):
+            raise InputError(
+                f"`out` names {', '.join(unknown)}, but the outputs are {', '.join(self.names)}."
+            )
+        return [
+            self._destination(name, dtype, shape, given[name]) if name in given else None
+            for name, dtype, shape in zip(self.names, self.dtypes, shapes)
+        ]
+
+    def _destination(self, name: str, dtype: np.dtype, shape: Shape | None, value: Any) -> Array:
+        if shape is None:
+            raise InputError(f"The size of output {name!r} depends on the data. Leave it out of `out`.")
+        array: Array
+        if hasattr(value, "__cuda_array_interface__"):
+            array = self._on_device(name, dtype, value)
+            writable = not value.__cuda_array_interface__["data"][1]
+        else:
+            array = value
+            writable = isinstance(value, np.ndarray) and value.flags.c_contiguous and value.flags.writeable
+        if not writable:
+            raise InputError(f"Output {name!r} needs a contiguous array that can be written to.")
+        self._require_type(name, dtype, array.dtype)
+        if array.shape != shape:
+            raise InputError(
+                f"Output {name!r} will be {show_shape(shape)}, but `out` has {show_shape(array.shape)}."
+            )
+        return array
+
+    def _on_device(self, name: str, dtype: np.dtype, value: Any) -> DeviceArray:
+        interface = value.__cuda_array_interface__
+        pointer, shape = interface["data"][0], tuple(map(int, interface["shape"]))
+        self._require_type(name, dtype, np.dtype(interface["typestr"]))
+        if pointer % ALIGNMENT or not _is_contiguous(shape, interface.get("strides"), dtype.itemsize):
+            raise InputError(
+                f"{self.kind} {name!r} must be contiguous on the device, and start at a multiple of "
+                f"{ALIGNMENT} bytes. Pass a copy of it."
+            )
+        # Producers that do not name a stream, PyTorch among them, work on the default one unless told not to.
+        return DeviceArray(pointer, shape, dtype, interface.get("stream", LEGACY_STREAM), value)
+
+    def _require_type(self, name: str, dtype: np.dtype, found: np.dtype) -> None:
+        if found != dtype:
+            raise InputError(f"{self.kind} {name!r} takes {dtype}, but was given {found}. Convert it first.")
+
+
+def _is_contiguous(shape: Shape, strides: Sequence[int] | None, itemsize: int) -> bool:
+    return strides is None or all(
+        size <= 1 or stride == itemsize * math.prod(shape[axis + 1 :])
+        for axis, (size, stride) in enumerate(zip(shape, strides))
+    )
+
+
+def repeat_to(array: np.ndarray, shape: Shape) -> np.ndarray:
+    """Cut or repeat along each axis. That keeps a sample's distribution, where padding would add zeros."""
+    for axis, size in enumerate(shape):
+        if array.shape[axis] != size:
+            array = array.take(np.arange(size), axis, mode="wrap")
+    return array
+
+
+def choose_profile(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> int:
+    """Of the profiles that hold these shapes, the one that was tuned for the nearest."""
+
+    def distance(index: int) -> float:
+        return sum(
+            abs(math.log((size + 1) / (best + 1)))
+            for name, shape in shapes.items()
+            for size, best in zip(shape, profiles[index][name].opt)
+        )
+
+    holding = [
+        index
+        for index, profile in enumerate(profiles)
+        if all(within(shape, profile[name]) for name, shape in shapes.items())
+    ]
+    if not holding:
+        raise InputError(_out_of_range(profiles, shapes))
+    return min(holding, key=distance)
+
+
+def _out_of_range(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> str:
+    for name, shape in shapes.items():
+        if not any(within(shape, profile[name]) for profile in profiles):
+            allowed = " or ".join(dict.fromkeys(show_range(profile[name]) for profile in profiles))
+            return f"Input {name!r} has the shape {show_shape(shape)}, but the engine takes {allowed}."
+    allowed = "; or ".join(", ".join(f"{name} {show_range(p[name])}" for name in shapes) for p in profiles)
+    return f"No one profile holds {show_shapes(shapes)}. The engine takes {allowed}."
+
+
+def show_shapes(shapes: Mapping[str, Shape]) -> str:
+    return ", ".join(f"{name} {show_shape(shape)}" for name, shape in shapes.items())
+
+
+def complete_shapes(profiles: Sequence[Profile], given: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
+    """A shape for every input, in the engine's order.
+
+    An engine does not say which dimensions are one, so those with the same place and range are taken to be.
+    """
+    if unknown := sorted(given.keys() - profiles[0].keys()):
+        raise InputError(
+            f"The engine has no input {', '.join(unknown)}. Its inputs are {', '.join(profiles[0])}."
+        )
+    shapes = {name: tuple(shape) for name, shape in given.items()}
+    profile = profiles[choose_profile(profiles, shapes)]
+    axes = {name: list(enumerate(zip(each.min, each.opt, each.max))) for name, each in profile.items()}
+    sizes = {axis: size for name, shape in shapes.items() for axis, size in zip(axes[name], shape)}
+    return {
+        name: shapes.get(name, tuple(sizes.get(axis, best) for axis, best in zip(axes[name], allowed.opt)))
+        for name, allowed in profile.items()
+    }

@@ -1,0 +1,188 @@
+"""Timing an engine as trtexec does: CUDA events around each stage, with two queries in flight."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import time
+from collections import Counter
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Callable, Iterable, Mapping, Sequence
+
+import numpy as np
+
+from planforge.runtime.device import host
+from planforge.runtime.errors import InputError
+from planforge.runtime.inference import queries
+from planforge.runtime.inference.arrays import show_shapes
+from planforge.runtime.inference.buffers import pinned_array
+from planforge.runtime.inference.engine import Engine, locate, open_runner
+from planforge.runtime.inference.executor import Executor, QuerySlot
+from planforge.runtime.messages import Benchmark, Latency, Measurement, Plan, Plugin, Shape
+from planforge.runtime.progress import SILENT, Reporter
+from planforge.runtime.samples import Feed, read_samples
+from planforge.runtime.tensorrt.toolkit import Toolkit
+
+LEAST_ITERATIONS = 10
+UNSTABLE_ABOVE = 0.025  # the compute time's deviation over its mean
+PROFILED_RUNS = 10
+SLOWEST_LAYERS = 10
+
+
+@dataclass(frozen=True)
+class _Schedule:
+    shapes: Iterable[Mapping[str, Sequence[int]]]
+    batch_sizes: Iterable[int]
+    samples: Callable[[], Iterable[Feed]]
+    warmup_seconds: float
+    seconds: float
+
+
+def benchmark(
+    engine: Engine | str | os.PathLike[str] | Plan,
+    *,
+    shapes: Iterable[Mapping[str, Sequence[int]]] = (),
+    batch_sizes: Iterable[int] = (),
+    samples: Iterable[Feed] = (),
+    warmup_seconds: float = 0.2,
+    seconds: float = 3.0,
+    device: int = 0,
+    model: str | None = None,
+    plugins: Iterable[str | os.PathLike[str] | Plugin] = (),
+) -> tuple[Measurement, ...]:
+    """Time an engine at each of `shapes` and `batch_sizes`; by default, at each profile's best shapes.
+
+    `samples` are inputs by name. They are cut or repeated to each shape; without them, data is
+    generated. An open `Engine` is loaded a second time, so that its load is timed too.
+    """
+    plan, device = (
+        (engine.plan, engine.device)
+        if isinstance(engine, Engine)
+        else (locate(engine, model, plugins), device)
+    )
+    kept = list(samples)
+    schedule = _Schedule(shapes, batch_sizes, lambda: kept, warmup_seconds, seconds)
+    return _measure_all(plan, device, schedule, SILENT)
+
+
+def measure(request: Benchmark, toolkit: Toolkit) -> tuple[Measurement, ...]:
+    toolkit.require_gpu("time an engine")
+    schedule = _Schedule(
+        request.shapes,
+        request.batch_sizes,
+        lambda: read_samples(request.samples) if request.samples else (),
+        request.warmup_seconds,
+        request.seconds,
+    )
+    return _measure_all(request.plan, toolkit.job.device, schedule, toolkit.job.reporter)
+
+
+def summarise(milliseconds: Sequence[float] | np.ndarray) -> Latency:
+    times = np.asarray(milliseconds, np.float64)
+    p50, p90, p95, p99 = map(float, np.percentile(times, [50, 90, 95, 99]))
+    return Latency(
+        float(times.min()), float(times.mean()), float(times.std()), p50, p90, p95, p99, float(times.max())
+    )
+
+
+def _measure_all(plan: Plan, device: int, schedule: _Schedule, reporter: Reporter) -> tuple[Measurement, ...]:
+    if not (0 <= schedule.warmup_seconds < math.inf and 0 <= schedule.seconds < math.inf):
+        raise InputError("A benchmark's warm-up and duration are seconds, from 0 up.")
+    with closing(open_runner(plan, device)) as runner:
+        runner.program.specialize_eagerly()
+        chosen = queries.shapes_to_time(runner.program.profiles, schedule.shapes, schedule.batch_sizes)
+        started = time.perf_counter()
+        with runner:
+            runner.lanes.for_shapes(tuple(chosen[0].values()))  # on RTX, this compiles the kernels
+        load_seconds = runner.program.load_seconds + time.perf_counter() - started
+        measurements: list[Measurement] = []
+        for shapes in chosen:
+            reporter.progress("Timing", len(measurements), len(chosen))
+            reporter.log("info", f"Timing {show_shapes(shapes)}")
+            measurements.append(_measure(runner, shapes, schedule, load_seconds))
+        reporter.progress("Timing", len(chosen), len(chosen))
+    return tuple(measurements)
+
+
+def _measure(
+    runner: Executor, shapes: dict[str, Shape], schedule: _Schedule, load_seconds: float
+) -> Measurement:
+    real = queries.from_samples(schedule.samples(), runner.inputs, shapes)
+    with runner:
+        pinned = [
+            [_pin(runner, array) for array in query]
+            for query in real or queries.generated(runner.inputs, shapes, runner.program.profiles[0])
+        ]
+    _run_for(runner, pinned, 0)  # the first runs compile kernels and record graphs, and would eat the warm-up
+    _run_for(runner, pinned, schedule.warmup_seconds)
+    stages, wall_seconds = _run_for(runner, pinned, schedule.seconds)
+    conditions = host.conditions(runner.gpu.card.pci_bus)
+    compute = summarise(stages[:, 1])
+    with runner:
+        launch = "CUDA graph" if runner.lane(pinned[0]).has_graph else "enqueue"
+    tensors = [*pinned[0], *runner.call(pinned[0], None, copy=False)]
+    return Measurement(
+        shapes=shapes,
+        compute=compute,
+        end_to_end=summarise(stages.sum(axis=1)),
+        throughput=len(stages) / wall_seconds,
+        iterations=len(stages),
+        unstable=compute.std > UNSTABLE_ABOVE * compute.mean,
+        method=f"CUDA events, {launch}, pinned copies, 2 in flight, {schedule.warmup_seconds:g} s warm-up",
+        data="samples" if real else "generated",
+        load_seconds=load_seconds,
+        device_memory=runner.program.size
+        + runner.lanes.scratch_size
+        + sum(array.nbytes for array in tensors),
+        gpu=runner.gpu.card.name,
+        sm_clock_mhz=conditions.sm_clock_mhz,
+        memory_clock_mhz=conditions.memory_clock_mhz,
+        power_mode=conditions.power_mode,
+        slowest_layers=_slowest_layers(runner, pinned[0]),
+    )
+
+
+def _pin(runner: Executor, array: np.ndarray) -> np.ndarray:
+    pinned = pinned_array(runner.gpu, array.shape, array.dtype)
+    pinned[...] = array
+    return pinned
+
+
+def _run_for(runner: Executor, pinned: list[list[np.ndarray]], seconds: float) -> tuple[np.ndarray, float]:
+    """Milliseconds of upload, compute and download for each query, and the seconds that all took."""
+    started = time.perf_counter()
+
+    def supply() -> Iterable[list[np.ndarray]]:
+        for count, query in enumerate(itertools.cycle(pinned)):
+            if count >= LEAST_ITERATIONS and time.perf_counter() - started >= seconds:
+                return
+            yield query
+
+    stages = list(runner.overlap(supply(), QuerySlot.milliseconds, timed=True))
+    wall_seconds = time.perf_counter() - started
+    return np.array(stages), wall_seconds
+
+
+def _slowest_layers(runner: Executor, query: list[np.ndarray]) -> dict[str, float]:
+    """In runs of their own, since the profiler waits after every layer and cannot see into a graph."""
+    totals: Counter[str] = Counter()
+
+    class Profiler(runner.program.trt.api.IProfiler):  # type: ignore[misc,name-defined]
+        def report_layer_time(self, name: str, milliseconds: Any) -> None:
+            totals[name] += milliseconds
+
+    with runner:
+        lane = runner.lane(query)
+        lane.stop_recording()
+        lane.context.profiler = profiler = Profiler()
+        try:
+            runner.call(query, None, copy=False)
+            totals.clear()  # the first run with a profiler is slow
+            for _ in range(PROFILED_RUNS):
+                runner.call(query, None, copy=False)
+        finally:
+            runner.lanes.clear()  # a context cannot be rid of its profiler
+            del profiler
+    return {name: total / PROFILED_RUNS for name, total in totals.most_common(SLOWEST_LAYERS)}

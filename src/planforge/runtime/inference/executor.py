@@ -1,0 +1,216 @@
+"""Moving queries through a loaded engine: upload, compute and download, one at a time or overlapped."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from contextlib import ExitStack
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, TypeVar
+
+import numpy as np
+
+from planforge.runtime.cuda.driver import Gpu, Holdings
+from planforge.runtime.errors import InputError, PlanforgeError
+from planforge.runtime.inference.arrays import Array, DeviceArray, Ports
+from planforge.runtime.inference.buffers import Buffer
+from planforge.runtime.inference.contexts import ContextPool, ExecutionContext
+from planforge.runtime.inference.loaded_engine import LoadedEngine
+from planforge.runtime.messages import Plan, Shape
+from planforge.runtime.tensorrt.compat import TensorRT
+
+Result = TypeVar("Result")
+
+
+class QuerySlot:
+    """The buffers of one query in flight, and the events that start and end its three stages."""
+
+    def __init__(self, holdings: Holdings, inputs: Ports, outputs: Ports) -> None:
+        self._gpu = gpu = holdings.gpu
+        self.inputs = [Buffer(gpu, dtype) for dtype in inputs.dtypes]
+        self.outputs = [Buffer(gpu, dtype) for dtype in outputs.dtypes]
+        for buffer in self.inputs + self.outputs:
+            holdings.callback(buffer.close)
+        self.starts = [holdings.event(timed=True) for _ in range(3)]
+        self.ends = [holdings.event(timed=True) for _ in range(3)]
+        self.results: list[np.ndarray] = []
+
+    def upload(self, arrays: Sequence[Array], stream: int, overlapped: bool = True) -> list[int]:
+        return [
+            self._borrow(array, buffer)
+            if isinstance(array, DeviceArray)
+            else buffer.send(array, stream, overlapped)
+            for buffer, array in zip(self.inputs, arrays)
+        ]
+
+    def _borrow(self, array: DeviceArray, buffer: Buffer) -> int:
+        if array.stream is not None:
+            self._gpu.synchronize(array.stream)
+        return array.pointer or buffer.reserve(0)
+
+    def compute(
+        self, lane: ExecutionContext, addresses: list[int], targets: Sequence[Array | None]
+    ) -> Sequence[Any]:
+        """Queue the engine's work, and give the shapes of its outputs."""
+        for buffer, shape, target in zip(self.outputs, lane.output_shapes, targets):
+            if isinstance(target, DeviceArray):
+                addresses.append(self._borrow(target, buffer))
+            else:
+                addresses.append(0 if shape is None else buffer.on_device(shape))
+        if None in lane.output_shapes:
+            return lane.run_sized_by_data(tuple(addresses), self.outputs)
+        lane.run(tuple(addresses))
+        return lane.output_shapes
+
+    def download(self, shapes: Sequence[Shape], targets: Sequence[Array | None], stream: int) -> list[Any]:
+        return [
+            target.owner
+            if isinstance(target, DeviceArray)
+            else buffer.fetch(buffer.on_host(shape) if target is None else target, stream)
+            for buffer, shape, target in zip(self.outputs, shapes, targets)
+        ]
+
+    def milliseconds(self) -> list[float]:
+        """Of upload, compute and download, for a query that was timed."""
+        return [self._gpu.elapsed(start, end) for start, end in zip(self.starts, self.ends)]
+
+
+class Executor:
+    """`with runner:` takes this thread's turn and makes the GPU's context current."""
+
+    def __init__(self, trt: TensorRT, gpu: Gpu, plan: Plan, max_graphs: int) -> None:
+        self.gpu = gpu
+        self._lock = threading.RLock()
+        self._closed = False
+        self._holdings = holdings = Holdings(gpu)
+        with gpu, ExitStack() as on_failure:
+            on_failure.push(holdings)
+            self.program = program = LoadedEngine(trt, gpu, plan)
+            holdings.callback(program.close)
+            program.require_plain_tensors()
+            self.inputs, self.outputs = Ports("Input", program.inputs), Ports("Output", program.outputs)
+            self.lanes = ContextPool(program, holdings, max_graphs)
+            holdings.callback(self.lanes.clear)
+            self._streams = (holdings.stream(), self.lanes.stream, holdings.stream())
+            self._slot = QuerySlot(holdings, self.inputs, self.outputs)
+            on_failure.pop_all()
+        self._spare_slots: list[QuerySlot] = []
+        self._no_targets = [None] * len(program.outputs)
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        try:
+            if self._closed:
+                raise PlanforgeError("The engine is closed. Open it again.")
+            self.gpu.__enter__()
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        self.gpu.__exit__()
+        self._lock.release()
+
+    def lane(self, arrays: Sequence[Array]) -> ExecutionContext:
+        shapes = [array.shape for array in arrays]
+        for index, spec in self.program.shape_inputs.items():
+            array = arrays[index]
+            if isinstance(array, DeviceArray):
+                raise InputError(f"Input {spec.name!r} decides shapes, so it must be an array on the host.")
+            shapes.append(tuple(array.ravel().tolist()))
+        return self.lanes.for_shapes(tuple(shapes))
+
+    def call(self, given: Any, out: Mapping[str, Any] | None, copy: bool) -> list[Any]:
+        """One query on one stream, which spares it the events."""
+        arrays, slot, stream = self.inputs.take_inputs(given), self._slot, self.lanes.stream
+        with self:
+            lane = self.lane(arrays)
+            targets = self._no_targets if out is None else self.outputs.take_outputs(out, lane.output_shapes)
+            try:
+                shapes = slot.compute(lane, slot.upload(arrays, stream, overlapped=False), targets)
+                results = slot.download(shapes, targets, stream)
+            finally:
+                self.gpu.synchronize(stream)  # whatever happened, the caller's arrays are the caller's again
+            if copy:
+                return [array.copy() if target is None else array for array, target in zip(results, targets)]
+            return results
+
+    def overlap(
+        self, queries: Iterable[Any], read: Callable[[QuerySlot], Result], timed: bool
+    ) -> Iterator[Result]:
+        """Keep two queries in flight. A query's arrays have been read by the time the next is asked for."""
+        with self:
+            slots = [self.take_slot(), self.take_slot()]
+        try:
+            submitted = self._submit_each(queries, slots, timed)
+            current = next(submitted, None)
+            while current:
+                try:
+                    following = next(submitted, None)
+                except Exception:
+                    yield self._collect(current, read)  # or the error would seem to be this query's
+                    raise
+                yield self._collect(current, read)
+                current = following
+        finally:
+            self._give_back(slots)
+
+    def _submit_each(
+        self, queries: Iterable[Any], slots: list[QuerySlot], timed: bool
+    ) -> Iterator[QuerySlot]:
+        for query, slot in zip(queries, itertools.cycle(slots)):
+            arrays = self.inputs.take_inputs(query)
+            self._submit(slot, arrays, timed)
+            borrowed = any(isinstance(array, DeviceArray) for array in arrays)
+            with self:
+                self.gpu.wait(slot.ends[1 if borrowed else 0])
+            yield slot
+
+    def take_slot(self) -> QuerySlot:
+        return (
+            self._spare_slots.pop()
+            if self._spare_slots
+            else QuerySlot(self._holdings, self.inputs, self.outputs)
+        )
+
+    def _submit(self, slot: QuerySlot, arrays: Sequence[Array], timed: bool) -> None:
+        def begin(stage: int) -> int:
+            stream = self._streams[stage]
+            if stage:
+                self.gpu.record(slot.ends[stage - 1], self._streams[stage - 1])
+                self.gpu.follow(slot.ends[stage - 1], stream)
+            if timed:
+                self.gpu.record(slot.starts[stage], stream)
+            return stream
+
+        with self:
+            lane = self.lane(arrays)
+            addresses = slot.upload(arrays, begin(0))
+            begin(1)
+            shapes = slot.compute(lane, addresses, self._no_targets)
+            slot.results = slot.download(shapes, self._no_targets, begin(2))
+            self.gpu.record(slot.ends[2], self._streams[2])
+
+    def _collect(self, slot: QuerySlot, read: Callable[[QuerySlot], Result]) -> Result:
+        with self:
+            self.gpu.wait(slot.ends[2])
+            return read(slot)
+
+    def _give_back(self, slots: list[QuerySlot]) -> None:
+        with self._lock:
+            if not self._closed:
+                with self.gpu:
+                    self._drain()
+                for slot in slots:
+                    slot.results = []
+                self._spare_slots += slots
+
+    def _drain(self) -> None:
+        for stream in self._streams:
+            self.gpu.synchronize(stream)
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                with self.gpu, self._holdings:
+                    self._drain()

@@ -1,0 +1,1 @@
+"""Importing TensorRT, and what building and inference share: its versions, logs, types and plugins."""

@@ -1,0 +1,89 @@
+"""What an engine file says about itself, without TensorRT. Only the standard library is imported here.
+
+NVIDIA does not specify the format. The tags and the place of the version were read off real files.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from planforge.runtime.errors import InputError
+from planforge.runtime.messages import Fingerprint
+from planforge.runtime.tensorrt.compat import TITLES
+
+_RUNTIMES = {b"ptrt": "tensorrt", b"ftrt": "tensorrt", b"vtrt": "rtx"}
+_BEFORE_8_6 = b"ptrt"
+_HEADER_SIZE = 28
+_LONGEST_PREFIX = 16 << 20
+
+
+@dataclass(frozen=True)
+class PlanHeader:
+    runtime: str | None = None  # None for an unknown tag, which need not mean a damaged file
+    version: str | None = None  # None before 8.6, whose plans do not say
+    offset: int = 0  # where the plan starts
+    metadata: dict[str, Any] | None = None  # what Ultralytics puts in front of it
+
+    def __str__(self) -> str:
+        if self.runtime is None:
+            return "no known TensorRT"
+        return f"{TITLES[self.runtime]} {self.version or '8.5 or earlier'}"
+
+    def why_incompatible(self, device: Fingerprint, version_compatible: bool = False) -> str | None:
+        """Why that device's TensorRT cannot load the plan. None if the header shows no reason.
+
+        A header names neither the GPU nor whether the plan was built `version_compatible`.
+        """
+        if self.runtime is None or (
+            self.runtime == device.runtime and self._loads_in(device, version_compatible)
+        ):
+            return None
+        return f"built by {self}, but the device has {TITLES[device.runtime]} {device.tensorrt}"
+
+    def _loads_in(self, device: Fingerprint, version_compatible: bool) -> bool:
+        installed = _numbers(device.tensorrt)
+        if self.version is None:
+            return installed < (8, 6)
+        built = _numbers(self.version)
+        if version_compatible:
+            return installed >= built[: len(installed)] and installed[0] - built[0] <= (
+                2 if built[0] == 8 else 1
+            )
+        # Some packages give only three numbers of their version. The header has one byte for each.
+        return all(ours % 256 == theirs for ours, theirs in zip(installed, built))
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:4] if part.isdigit())
+
+
+def read_header(path: Path) -> PlanHeader:
+    try:
+        with path.open("rb") as file:
+            metadata = _read_prefix(file)
+            offset = file.tell()
+            head = file.read(_HEADER_SIZE)
+    except OSError as error:
+        raise InputError(f"Cannot read the engine {path}: {error.strerror}.") from error
+    tag = head[:4]
+    if tag not in _RUNTIMES or len(head) < _HEADER_SIZE:
+        return PlanHeader(offset=offset, metadata=metadata)
+    version = None if tag == _BEFORE_8_6 else ".".join(map(str, head[24:28]))
+    return PlanHeader(_RUNTIMES[tag], version, offset, metadata)
+
+
+def _read_prefix(file: BinaryIO) -> dict[str, Any] | None:
+    """Skip a length and that much JSON, if the file starts so."""
+    length = int.from_bytes(file.read(4), "little")
+    if length <= _LONGEST_PREFIX:
+        try:
+            metadata = json.loads(file.read(length), parse_constant=str)  # NaN is not JSON
+        except (ValueError, RecursionError):
+            metadata = None
+        if isinstance(metadata, dict):
+            return metadata
+    file.seek(0)
+    return None

@@ -1,0 +1,143 @@
+"""The process that does a worker's job, and the worker's handle on it.
+
+Native code may hold the GIL for minutes, print to stdout, abort or be killed for memory. Here it can do
+all of that, while its parent goes on speaking to the caller.
+"""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, Callable, NoReturn
+
+from planforge.runtime.progress import Level, Reporter
+from planforge.runtime.worker import wire
+from planforge.runtime.worker.dispatch import answer
+from planforge.runtime.worker.job import Job
+
+PR_SET_PDEATHSIG = 1
+PROGRESS_SECONDS = 0.1
+
+
+class Child:
+    """Forks at once, since forking is safe only before any thread starts. The child then waits for `run`."""
+
+    def __init__(self, private: list[int]) -> None:
+        """`private` are the parent's descriptors that the child must not keep open."""
+        orders, messages, output = os.pipe(), os.pipe(), os.pipe()
+        self._pid = os.fork()
+        if self._pid == 0:
+            _close(*private, orders[1], messages[0], output[0])
+            _live(orders[0], messages[1], output[1])
+        os.setpgid(self._pid, self._pid)
+        _close(orders[0], messages[1], output[1])
+        self._orders = os.fdopen(orders[1], "wb")
+        self._messages = os.fdopen(messages[0], "rb")
+        self._output = os.fdopen(output[0], "rb")
+        self._last_words: collections.deque[str] = collections.deque(maxlen=15)
+        self._status: int | None = None
+
+    def run(
+        self, order: wire.Envelope, send: Callable[[object], None]
+    ) -> wire.Done | wire.Failed | wire.Died:
+        """Pass on all that the job says until it ends. By then it has left the GPU."""
+        echo = threading.Thread(target=self._echo, args=(send,), daemon=True)
+        echo.start()
+        outcome = None
+        with suppress(EOFError, BrokenPipeError):
+            self._orders.write(wire.pack(order))
+            self._orders.close()
+            while outcome is None:
+                message = wire.unpack(self._messages)
+                if isinstance(message, (wire.Done, wire.Failed)):
+                    outcome = message
+                else:
+                    send(message)
+        status = self.end()
+        echo.join(1)
+        return outcome or wire.Died(status, "\n".join(self._last_words))
+
+    def end(self) -> int:
+        """Kill the job and all that it started. The status of one that was already dying stands."""
+        if self._status is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._pid, signal.SIGKILL)
+            _, status = os.waitpid(self._pid, 0)
+            self._status = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+        return self._status
+
+    def _echo(self, send: Callable[[object], None]) -> None:
+        while data := self._output.readline(4096):
+            if line := data.decode(errors="replace").rstrip():
+                self._last_words.append(line)
+                send(wire.LogRecord("debug", line))
+
+
+class _RelayReporter(Reporter):
+    """Reports to the parent. TensorRT logs from several threads, and reports progress very often."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self._lock = threading.RLock()
+        self._reported: dict[str, float] = {}
+
+    def send(self, message: object) -> None:
+        data = wire.pack(message)
+        with self._lock:
+            self._stream.write(data)
+            self._stream.flush()
+
+    def log(self, level: Level, message: str) -> None:
+        self.send(wire.LogRecord(level, message))
+
+    def progress(self, task: str, done: int, total: int | None) -> None:
+        now = time.monotonic()
+        if done == total or now >= self._reported.get(task, 0) + PROGRESS_SECONDS:
+            self._reported[task] = 0 if done == total else now
+            self.send(wire.Progress(task, done, total))
+
+
+def _live(orders: int, messages: int, output: int) -> NoReturn:
+    """The child's whole life. It skips Python's shutdown, where pycuda and TensorRT are apt to abort."""
+    status = 1
+    try:
+        _isolate(output)
+        relay = _RelayReporter(os.fdopen(messages, "wb"))
+        order: Any = wire.unpack(os.fdopen(orders, "rb"))
+        job = Job(order.runtime, order.device, Path(order.out), relay)
+        outcome = answer(order.request, job, relay.send)
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+        relay.send(outcome)
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
+
+
+def _isolate(output: int) -> None:
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    faulthandler.enable(all_threads=False)
+    if sys.platform == "linux":
+        # If the parent died before this call, reading the order fails instead.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        with suppress(OSError):  # when memory runs out, lose the job and not the device's own services
+            Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _close(*descriptors: int) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)

@@ -1,0 +1,137 @@
+"""The worker: serves one order over stdin and stdout, as `wire` lays out.
+
+This process runs no native code. It moves files, beats, and ends the job's process when the caller goes.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from planforge.runtime.errors import PlanforgeError, UnreachableError
+from planforge.runtime.worker import codec, transfer, wire
+from planforge.runtime.worker.cache import Cache
+from planforge.runtime.worker.child import Child
+
+GOODBYES = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGALRM)
+
+
+class CallerGone(BaseException):
+    """Raised in the main thread, wherever it waits, when nobody wants the answer any more."""
+
+
+class Caller:
+    """The worker's end of the channel."""
+
+    def __init__(self, outlet: int) -> None:
+        self._outlet = os.fdopen(outlet, "wb")
+        self._sending = threading.Lock()
+        self._inbox: queue.Queue[Any] = queue.Queue(maxsize=16)
+        for task in (self._listen, self._beat):
+            threading.Thread(target=task, daemon=True).start()
+
+    def send(self, message: object) -> None:
+        data = wire.pack(message)
+        with self._sending:
+            try:
+                self._outlet.write(data)
+                self._outlet.flush()
+            except OSError:
+                _interrupt()
+
+    def receive(self) -> Any:
+        return self._inbox.get()
+
+    def _listen(self) -> None:
+        patience, message = 0.0, None
+        try:
+            while not isinstance(message, wire.Bye):
+                message = wire.unpack(sys.stdin.buffer)
+                if isinstance(message, wire.Envelope):
+                    patience = message.patience
+                # A pulled cable closes nothing: only the silence tells.
+                signal.setitimer(signal.ITIMER_REAL, patience)
+                if not isinstance(message, wire.Beat):
+                    self._inbox.put(message)
+        except (EOFError, OSError):
+            _interrupt()
+        except Exception as error:
+            self.send(wire.Failed.of(PlanforgeError(f"The worker cannot read its order: {error}")))
+            _interrupt()
+
+    def _beat(self) -> None:
+        while True:
+            self.send(wire.Beat())
+            time.sleep(wire.BEAT_SECONDS)
+
+
+def main(cache_folder: Path) -> NoReturn:
+    outlet = os.dup(1)
+    os.dup2(2, 1)
+    child = Child(private=[outlet])
+    with suppress(CallerGone):
+        try:
+            for number in GOODBYES:
+                signal.signal(number, _give_up)
+            _serve(Caller(outlet), child, cache_folder)
+            os._exit(0)  # a thread may be reading stdin, and Python's shutdown would wait for its lock
+        finally:
+            child.end()
+    os._exit(1)
+
+
+def _serve(caller: Caller, child: Child, cache_folder: Path) -> None:
+    order = caller.receive()
+    try:
+        if order.out is None:
+            _serve_from_cache(order, caller, child, Cache(cache_folder, order.cache_size))
+        else:
+            caller.send(child.run(order, caller.send))
+    except PlanforgeError as error:
+        caller.send(wire.Failed.of(error))
+    except OSError as error:
+        problem = f"The device cannot keep files in {cache_folder}: {error}."
+        caller.send(wire.Failed.of(PlanforgeError(f"{problem} Mend that, or set the target's cache_dir.")))
+    child.end()
+
+
+def _serve_from_cache(order: wire.Envelope, caller: Caller, child: Child, cache: Cache) -> None:
+    if isinstance(order.request, wire.Done):
+        outcome: object = order.request
+        if not all(cache.pin(file) for file in codec.find(outcome, wire.File)):
+            raise UnreachableError("the device lost the job's results before they were fetched")
+    else:
+        outcome = _run_on_copies(order, caller, child, cache)
+    caller.send(outcome)
+    files = {file.digest: file for file in codec.find(outcome, wire.File)}
+    while isinstance(want := caller.receive(), wire.Want):
+        transfer.give(caller, cache.path(files[want.digest]), files[want.digest], want.offset)
+    cache.release()  # not after a drop, when the next try needs what is there
+
+
+def _run_on_copies(order: wire.Envelope, caller: Caller, child: Child, cache: Cache) -> object:
+    cache.obtain(codec.find(order.request, wire.File), caller)
+    request = codec.substitute(order.request, wire.File, cache.path)
+    with cache.job_folder() as out:
+        outcome = child.run(replace(order, request=request, out=str(out)), caller.send)
+        keep = functools.lru_cache(None)(lambda path: cache.keep(path, out))  # a path may be named twice
+        return codec.substitute(outcome, Path, keep)
+
+
+def _interrupt() -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+
+def _give_up(*_: object) -> NoReturn:
+    for number in GOODBYES:
+        signal.signal(number, lambda *_: None)
+    raise CallerGone

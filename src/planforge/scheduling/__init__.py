@@ -1,0 +1,1 @@
+"""Deciding what the schedule and the sensors start, and when they try again."""

@@ -1,0 +1,62 @@
+"""Telling a file that is still being copied, or a folder that is still being filled, from a finished one."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from planforge.datasets.sources import read_source
+from planforge.project.schema import Project
+from planforge.runtime.errors import InputError
+from planforge.steps.step import Step
+
+
+class Settling:
+    """`now` is a time from before the planner looked, so that what counts as settled is what it hashed."""
+
+    def __init__(self, project: Project, now: float) -> None:
+        self._project = project
+        self._settled_before = now - project.watch.settle
+        self._datasets: dict[str, str | None] = {}
+
+    def unsettled(self, steps: Iterable[Step]) -> str | None:
+        """Something that these steps read and that changed too lately, if there is any."""
+        for step in steps:
+            found = self._changed_lately(file.path for file in step.files.values())
+            for selection in step.datasets.values():
+                found = found or self._in_dataset(selection.dataset, selection.files)
+            if found:
+                return found
+        return self._changed_lately([str(self._project.path)])
+
+    def _in_dataset(self, name: str, picked: Iterable[str]) -> str | None:
+        if name not in self._datasets:
+            # All of it, since a newcomer changes which samples are picked. Expected outputs have no section.
+            settings = self._project.datasets.get(name)
+            try:
+                paths = _everything_in(settings.path) if settings else picked
+                self._datasets[name] = self._changed_lately(paths)
+            except InputError:
+                self._datasets[name] = f"dataset {name}"
+        return self._datasets[name]
+
+    def _changed_lately(self, paths: Iterable[str]) -> str | None:
+        for path in paths:
+            try:
+                # Not the modification time, which `cp -p`, rsync and tar set back.
+                if os.stat(path).st_ctime > self._settled_before:  # noqa: PTH116
+                    return path
+            except OSError:
+                continue  # a list file may name more than is picked or there; a folder shows its losses
+        return None
+
+
+def _everything_in(roots: Path | dict[str, Path]) -> Iterator[str]:
+    """Folders come first: one that is being filled is then found without a look at its files."""
+    for root in roots.values() if isinstance(roots, dict) else [roots]:
+        source = read_source(root)
+        yield str(root)
+        if not source.listed:
+            leaves = {name.rpartition("/")[0] for name in source.files} | source.folders
+            folders = {folder for leaf in leaves for folder in (Path(leaf), *Path(leaf).parents)}
+            yield from (str(root / folder) for folder in folders)
+        yield from source.files.values()

@@ -1,0 +1,1 @@
+"""What steps read from outside the store: the user's files, plugin libraries and the devices."""

@@ -1,0 +1,74 @@
+"""What the store knows of each target's device, and asking the devices again."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from planforge.project.schema import Project
+from planforge.runtime.errors import PlanforgeError
+from planforge.runtime.progress import SILENT, Reporter
+from planforge.sources.fleet import require_within_reach
+from planforge.sources.plugins import files_on_target
+from planforge.store.store import Store
+from planforge.targets.devices import KnownDevice, last_known, observe
+from planforge.targets.worker import Worker
+
+
+class NeverReachedError(PlanforgeError):
+    """Nothing can be planned for a target until it has said what it is."""
+
+
+class Devices:
+    def __init__(self, project: Project, store: Store) -> None:
+        self._project = project
+        self._store = store
+        self._notes = store.notes("devices")
+        self._outages = store.notes("outages")
+        self._known: dict[str, KnownDevice | None] = {}
+
+    def worker(self, target: str, reporter: Reporter = SILENT) -> Worker:
+        return Worker(target, self._project.targets[target], reporter)
+
+    def last_known(self, target: str) -> KnownDevice | None:
+        """Never waits on the device."""
+        if target not in self._known:
+            self._known[target] = last_known(self._notes, self.worker(target))
+        return self._known[target]
+
+    def require(self, target: str) -> KnownDevice:
+        if known := self.last_known(target):
+            return known
+        raise NeverReachedError(
+            self.outage(target)
+            or f"target {target} has not been asked yet with these settings; `planforge build` does that"
+        )
+
+    def outage(self, target: str) -> str | None:
+        """Why the last try to reach a target failed, if it did."""
+        return self._outages.read(target, str)
+
+    def refresh(
+        self, target: str, reporter: Reporter = SILENT, *, afresh: bool = False, accept_loss: bool = False
+    ) -> KnownDevice:
+        require_within_reach(self._project, [target])
+        self._store.create()
+        worker, files = self.worker(target, reporter), files_on_target(self._project, target)
+        try:
+            known = observe(self._notes, worker, files, afresh=afresh, accept_loss=accept_loss)
+        except PlanforgeError as error:
+            self._outages.put(target, str(error))
+            raise
+        self._outages.drop(target)
+        self._known[target] = known
+        return known
+
+    def refresh_all(self, targets: Iterable[str], reporter: Reporter = SILENT) -> None:
+        """Ask them side by side. Those that do not answer are left with an outage."""
+
+        def ask(target: str) -> None:
+            with suppress(PlanforgeError):
+                self.refresh(target, reporter)
+
+        self._store.create()
+        with ThreadPoolExecutor(max_workers=32) as pool:
+            list(pool.map(ask, set(targets)))

@@ -1,0 +1,225 @@
+"""The user's files as they are now: models and datasets, by digest."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from planforge import __version__
+from planforge.datasets.inputs import Input
+from planforge.datasets.listing import ONLY_FILE, Sample, hold_out, list_samples, spread
+from planforge.datasets.sources import is_archive
+from planforge.datasets.stacks import rows_in
+from planforge.graph.io.signature import Signature
+from planforge.project.schema import Project
+from planforge.runtime.errors import InputError
+from planforge.runtime.messages import Shape
+from planforge.store.documents import digest_of
+from planforge.store.hashes import HashedFile
+from planforge.store.store import Store
+
+Part = Literal["all", "kept", "held_out"]
+Listing = dict[str, Any]
+
+_SIGNATURE = TypeAdapter(Signature)
+_SHAPES = TypeAdapter(list[dict[str, Shape]], config={"defer_build": True})
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    signature: Signature
+    files: dict[str, HashedFile]
+    """`onnx`, and `weights:NAME` for each file of external data."""
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """The samples of a dataset that a step reads."""
+
+    dataset: str
+    samples: tuple[Sample, ...]
+    files: dict[str, HashedFile]
+    """By path."""
+    labelled: bool = False
+
+    @cached_property
+    def listing(self) -> Listing:
+        """The record that lineage keeps: each sample's name, class and digests."""
+        return {
+            "dataset": self.dataset,
+            "samples": [
+                {
+                    "name": sample.name,
+                    "class": sample.class_index if self.labelled else None,
+                    "files": {key: self.files[path].sha256 for key, path in sample.files.items()},
+                    **({} if sample.row is None else {"row": sample.row}),
+                }
+                for sample in self.samples
+            ],
+        }
+
+    @cached_property
+    def digest(self) -> str:
+        return contents_digest(self.listing)
+
+    @cached_property
+    def contents(self) -> set[str]:
+        """Each sample, whatever its name and label."""
+        return set(map(_contents, self.listing["samples"]))
+
+    @property
+    def is_pictures(self) -> bool:
+        return not any(is_archive(path) for sample in self.samples[:1] for path in sample.files.values())
+
+    @property
+    def has_sound_labels(self) -> bool:
+        """Without a class 0, they may be counted from 1."""
+        return any(sample.class_index == 0 and not sample.label_problem for sample in self.samples)
+
+    def narrowed(self, count: int) -> "Selection":
+        return self._with(spread(self.samples, count), self.labelled)
+
+    def _with(self, samples: Sequence[Sample], labelled: bool) -> "Selection":
+        files = {path: self.files[path] for sample in samples for path in sample.files.values()}
+        return Selection(self.dataset, tuple(samples), files, labelled)
+
+
+def contents_digest(listing: Listing) -> str:
+    """A digest that names and order play no part in."""
+    return digest_of(sorted(f"{sample['class']} {_contents(sample)}" for sample in listing["samples"]))
+
+
+def _contents(sample: dict[str, Any]) -> str:
+    return f"{sorted(sample['files'].items())}{sample.get('row', '')}"
+
+
+class Sources:
+    """Each file is looked at once, so all steps agree on what it holds. Only `save` writes anything."""
+
+    def __init__(self, project: Project, store: Store) -> None:
+        self._project = project
+        self._store = store
+        self._files: dict[str, HashedFile] = {}
+        self._models: dict[str, ModelSource] = {}
+        self._selections: dict[tuple[Any, ...], Selection] = {}
+        self._unsaved: dict[str, Any] = {}
+
+    def file(self, path: Path | str, what: str) -> HashedFile:
+        path = str(path)
+        if path not in self._files:
+            try:
+                self._files[path] = self._store.hashes.hash(path)
+            except FileNotFoundError:
+                raise InputError(f"{what} {path} does not exist; put it there, or correct its path") from None
+            except OSError as error:
+                raise InputError(
+                    f"{what} {path} cannot be read: {error.strerror}; name a readable file"
+                ) from None
+        return self._files[path]
+
+    def model(self, name: str) -> ModelSource:
+        if name not in self._models:
+            path = self._project.models[name].onnx
+            onnx = self.file(path, "the model")
+            signature = self._signature(onnx)
+            weights = {
+                f"weights:{location}": self.file(path.parent / location, "the external data")
+                for location in signature.external_files
+            }
+            self._models[name] = ModelSource(signature, {"onnx": onnx, **weights})
+        return self._models[name]
+
+    def dataset(
+        self,
+        name: str,
+        part: Part = "all",
+        labelled: bool = False,
+        inputs: tuple[Input, ...] = (),
+        batched: bool = False,
+    ) -> Selection:
+        """With a model's `inputs`, files that stack samples give one for each row.
+
+        `batched`: they have a batch axis.
+        """
+        if inputs and self.dataset(name).is_pictures:
+            inputs, batched = (), False
+        place = (name, part, labelled, inputs, batched)
+        if place not in self._selections:
+            self._selections[place] = self._select(*place)
+        return self._selections[place]
+
+    def expected_outputs(self, folder: Path, inputs: Selection) -> Selection:
+        """The file of expected outputs that goes with each sample, beside its inputs: the pairing counts."""
+        stems = {sample.name: Path(sample.name) for sample in inputs.samples}
+        paths = {name: str(folder / stem.with_suffix(".npz")) for name, stem in stems.items()}
+        samples = tuple(
+            Sample(
+                each.name,
+                {ONLY_FILE: paths[each.name]} | {f"for {k}": v for k, v in each.files.items()},
+                row=each.row,
+            )
+            for each in inputs.samples
+        )
+        files = {path: self.file(path, "the expected output") for path in paths.values()}
+        return Selection(f"{inputs.dataset} (expected outputs)", samples, files | inputs.files)
+
+    def save(self) -> None:
+        """Remember what was slow to find out. A store that cannot be written to is merely slower."""
+        if self._store.exists:
+            with suppress(OSError):
+                self._store.hashes.save()
+                while self._unsaved:
+                    self._store.cache.put(*self._unsaved.popitem())
+
+    def _select(
+        self, name: str, part: Part, labelled: bool, inputs: tuple[Input, ...], batched: bool
+    ) -> Selection:
+        if part == "all" and not (labelled or inputs):
+            samples = list_samples(name, self._project.datasets[name])
+            what = f"in dataset {name},"
+            files = {path: self.file(path, what) for sample in samples for path in sample.files.values()}
+            return Selection(name, samples, files)
+        whole = self.dataset(name)
+        samples = whole.samples
+        if inputs:
+            needs_splitting = batched and part != "all" and len(samples) == 1  # or none could be held out
+            rows = [
+                replace(sample, row=row)
+                for sample, shapes in zip(samples, self._array_shapes(whole), strict=True)
+                for row in range(rows_in(shapes, inputs, needs_splitting)) or [None]
+            ]
+            samples = spread(rows, self._project.datasets[name].samples)
+        kept, held_out = hold_out(samples)
+        return whole._with({"all": samples, "kept": kept, "held_out": held_out}[part], labelled)
+
+    def _array_shapes(self, selection: Selection) -> list[dict[str, Shape]]:
+        """Of each sample, by the name of the array."""
+        note = f"arrays-{digest_of(selection.listing)}"
+        with suppress(ValidationError):
+            return _SHAPES.validate_python(self._unsaved.get(note) or self._store.cache.get(note))
+        from planforge.datasets.archives import read_shapes  # an idle build must not import NumPy
+
+        found = self._unsaved[note] = [
+            {
+                key or name: shape
+                for key, path in sample.files.items()
+                for name, shape in read_shapes(path).items()
+            }
+            for sample in selection.samples
+        ]
+        return found
+
+    def _signature(self, onnx: HashedFile) -> Signature:
+        note = f"signature-{__version__}-{onnx.sha256}"
+        with suppress(ValidationError):
+            return _SIGNATURE.validate_python(self._unsaved.get(note) or self._store.cache.get(note))
+        from planforge.graph.io.files import read_signature  # an idle build must not import ONNX
+
+        signature = read_signature(Path(onnx.path))
+        if not onnx.has_changed():
+            self._unsaved[note] = signature
+        return signature
