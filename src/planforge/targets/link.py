@@ -127,7 +127,7 @@ class Link:
         code = worker_code()
         in_place = str(code.folder.parent) if self._connection.shares_files else None
         call = f"start({self._connection.cache_dir!r}, {code.digest!r}, {in_place!r})"
-        self._pipes.post(json.dumps(code.files["bootstrap.py"].decode() + call).encode() + b"\n")
+        self._pipes.post(json.dumps(code.files["worker/bootstrap.py"].decode() + call).encode() + b"\n")
         while (line := self._line()) != bootstrap.READY:
             if line == bootstrap.WANTED:
                 self._pipes.post(bootstrap.pack_code(code.files))
