@@ -1,8 +1,9 @@
 PYTHON ?= python3
 DEMO = .venv-demo/bin/planforge
 PROJECT = --project data
+PYTEST = .venv-test/bin/pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint constraints
+.PHONY: demo test test-slow lint constraints
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python data/fetch.py
@@ -13,7 +14,11 @@ demo: .venv-demo/installed
 	@echo "To see it all in Dagster's UI: $(DEMO) ui $(PROJECT)"
 
 test: .venv-test/installed
-	.venv-test/bin/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+# The 100 kills, and the tests that start a daemon, Celery or a browser, or install the package.
+test-slow: .venv-test/installed
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv-test/installed
 	.venv-test/bin/ruff check .

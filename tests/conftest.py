@@ -1,6 +1,8 @@
 import ctypes
 import functools
+import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ import pytest
 import planforge  # noqa: F401  it turns ONNX Runtime's telemetry off, before any test imports that
 from planforge.planning.interrupts import heed_interrupts
 from tests.support.programs import find_program
+from tests.support.warm.databases import remember_set_up
 
 
 @functools.cache
@@ -18,11 +21,25 @@ def has_gpu():
         return False
 
 
+def pytest_configure():
+    # Containers often turn bytecode off, and each of the tests' processes would then compile planforge again.
+    sys.dont_write_bytecode = False
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, on the other tests' cores
+
+
 def pytest_sessionstart():
     heed_interrupts()  # as the command line does, which tests run in this process
+    gc.set_threshold(100_000)  # a full collection walks all of Dagster, pandas and Numba
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
+    if "dagster" in sys.modules:
+        remember_set_up()
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs an NVIDIA GPU")
     for marker in item.iter_markers("needs"):
@@ -30,6 +47,17 @@ def pytest_runtest_setup(item):
             if not find_program(program):
                 give_up = pytest.fail if os.environ.get("CI") else pytest.skip
                 give_up(f"needs {program}, which is not installed")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _warm_workers():
+    if "planforge.targets.pipes" not in sys.modules:  # the runtime's tests must not need the pipeline
+        yield
+        return
+    from tests.support.warm.workers import warm_workers
+
+    with warm_workers():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ from tests.automation.unattended import (
 )
 from tests.targets.watching import assert_all_end, is_running
 
-pytestmark = pytest.mark.timeout(1500)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
 STEPS = ("graph", "engine", "benchmark")
 

@@ -44,6 +44,7 @@ def launch_by_hand(ui, target):
     assert answer == {"__typename": "LaunchRunSuccess"}
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1500)
 @pytest.mark.needs("postgres", "redis-server")
 def test_each_target_is_built_from_its_own_queue_and_a_killed_worker_loses_nothing(tmp_path, monkeypatch):

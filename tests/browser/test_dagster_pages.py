@@ -5,7 +5,7 @@ import pytest
 from tests.support.browser import browsing, planforge_ui
 from tests.support.projects import classifier_project
 
-pytestmark = pytest.mark.needs("chromium")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("chromium")]
 
 
 def _click(button):

@@ -3,7 +3,7 @@ import pytest
 from tests.reports.timings import HOSTILE, measurement, timed, with_hostile_names
 from tests.support.browser import browsing
 
-pytestmark = pytest.mark.needs("chromium")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("chromium")]
 
 
 def test_the_report_needs_no_network_draws_its_plots_and_keeps_names_as_text(built, tmp_path):

@@ -12,6 +12,8 @@ from tests.faults import actions
 from tests.support import models
 from tests.support.projects import classifier_project
 
+pytestmark = pytest.mark.slow
+
 ENGINE = "net/fp16/desktop"
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload([actions.__name__, "tests.support.projects"])

@@ -13,7 +13,7 @@ import pytest
 from tests.support.docs import ROOT
 from tests.support.projects import Output, classifier_project
 
-pytestmark = pytest.mark.needs("git")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("git")]
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 PACKAGED = {"src/planforge": "planforge", "assets": "planforge/assets", "resources": "planforge/resources"}

@@ -9,6 +9,7 @@ from planforge.targets import link
 from planforge.targets.settings import Connection
 from planforge.targets.worker import Worker
 from tests.support.sshd import sshd  # noqa: F401
+from tests.support.warm.workers import start_cold
 from tests.targets.watching import Recorder
 
 
@@ -16,6 +17,12 @@ from tests.targets.watching import Recorder
 def private_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("PLANFORGE_LOCK_DIR", str(tmp_path / "locks"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def _cold_workers(monkeypatch):
+    """How a worker starts is among the things tested here."""
+    start_cold(monkeypatch)
 
 
 @pytest.fixture(scope="session")
