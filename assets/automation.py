@@ -29,7 +29,7 @@ SCHEDULE, WATCH, FOLLOW_UP = "rebuild", "watch", "follow_up"
 
 Context = TypeVar("Context")
 
-_DEVICE_PATIENCE = 25  # seconds, of the 60 that Dagster gives a tick
+_DEVICE_TIMEOUT = 25  # seconds, of the 60 that Dagster gives a tick
 _REASONS_SHOWN = 10
 
 
@@ -43,13 +43,13 @@ def automation_definitions(planner: Planner, jobs: Sequence[ExecutableDefinition
         job_name=BUILD_JOB,
         cron_schedule=when.cron,
         execution_timezone=when.timezone,
-        execution_fn=_answering(ticks.rebuild),
+        execution_fn=_evaluation_fn(ticks.rebuild),
         default_status=dg.DefaultScheduleStatus["RUNNING" if project.schedule else "STOPPED"],
     )
     watch = dg.SensorDefinition(
         WATCH,
         description="Rebuilds what is stale as soon as a model, a dataset or the project file has changed.",
-        evaluation_fn=_answering(ticks.watch),
+        evaluation_fn=_evaluation_fn(ticks.watch),
         jobs=jobs,
         minimum_interval_seconds=project.watch.every,
         default_status=dg.DefaultSensorStatus["RUNNING" if project.watch.enabled else "STOPPED"],
@@ -58,7 +58,7 @@ def automation_definitions(planner: Planner, jobs: Sequence[ExecutableDefinition
         FOLLOW_UP,
         description="Loads an edited project file, fails runs whose process has died, and finishes what "
         "the schedule began. It builds nothing of its own accord: leave it on.",
-        evaluation_fn=_answering(ticks.follow_up),
+        evaluation_fn=_evaluation_fn(ticks.follow_up),
         jobs=jobs,
         minimum_interval_seconds=min(project.watch.every, 30),
         default_status=dg.DefaultSensorStatus.RUNNING,
@@ -73,7 +73,7 @@ class _Tick:
     more_to_come: bool = True
 
 
-def _answering(
+def _evaluation_fn(
     look: Callable[[Context], _Tick],
 ) -> Callable[[Context], Iterator[dg.RunRequest | dg.SkipReason]]:
     def evaluate(context: Context) -> Iterator[dg.RunRequest | dg.SkipReason]:
@@ -103,8 +103,8 @@ class _Ticks:
 
     def rebuild(self, context: dg.ScheduleEvaluationContext) -> _Tick:
         since = time.time()
-        ask_devices(self._planner(), _DEVICE_PATIENCE)
-        tick = self._plan(RunHistory(context.instance), since, rivals=(WATCH, FOLLOW_UP))
+        ask_devices(self._planner(), _DEVICE_TIMEOUT)
+        tick = self._plan(RunHistory(context.instance), since, other_launchers=(WATCH, FOLLOW_UP))
         # A schedule can launch only its own job, and wants keys that tell one tick's runs apart.
         own = [request for request in tick.requests if request.job_name == BUILD_JOB]
         deferred = ["A sensor's next tick launches what is due."] if tick.requests else []
@@ -113,8 +113,8 @@ class _Ticks:
 
     def watch(self, context: dg.SensorEvaluationContext) -> _Tick:
         history = RunHistory(context.instance)
-        opening = history.last_tick(SCHEDULE)
-        return self._plan(history, opening.timestamp if opening else 0, rivals=(SCHEDULE,))
+        scheduled = history.last_tick(SCHEDULE)
+        return self._plan(history, scheduled.timestamp if scheduled else 0, other_launchers=(SCHEDULE,))
 
     def follow_up(self, context: dg.SensorEvaluationContext) -> _Tick:
         history = RunHistory(context.instance)
@@ -124,12 +124,12 @@ class _Ticks:
         except _Outdated:
             _reload(context)
             raise
-        opening = history.last_tick(SCHEDULE)
-        if opening is None or context.cursor == str(opening.tick_id):
+        scheduled = history.last_tick(SCHEDULE)
+        if scheduled is None or context.cursor == str(scheduled.tick_id):
             return _Tick([], ["The schedule has left nothing to finish."])
-        tick = self._rest_of_round(history, opening.timestamp)
+        tick = self._rest_of_round(history, scheduled.timestamp)
         if not tick.more_to_come:
-            context.update_cursor(str(opening.tick_id))
+            context.update_cursor(str(scheduled.tick_id))
         return tick
 
     def _rest_of_round(self, history: RunHistory, since: float) -> _Tick:
@@ -137,11 +137,11 @@ class _Ticks:
             return _Tick([], [f"The sensor {WATCH} finishes what the schedule began."], more_to_come=False)
         if not history.is_on(SCHEDULE, bool(self.project.schedule)):
             return _Tick([], ["The schedule was switched off."], more_to_come=False)
-        return self._plan(history, since, rivals=(SCHEDULE,))
+        return self._plan(history, since, other_launchers=(SCHEDULE,))
 
-    def _plan(self, history: RunHistory, since: float, rivals: tuple[str, ...]) -> _Tick:
+    def _plan(self, history: RunHistory, since: float, other_launchers: tuple[str, ...]) -> _Tick:
         # Each records its tick before it looks for the other's, so they cannot both launch the same thing.
-        if any(map(history.is_ticking, rivals)):
+        if any(map(history.is_ticking, other_launchers)):
             return _Tick([], ["Another tick is under way; a sensor's next one launches what is stale."])
         planner = self._planner()
         agenda = Agenda(planner, history, since)

@@ -9,17 +9,16 @@ from dagster._core.storage.dagster_run import FINISHED_STATUSES, NOT_FINISHED_ST
 from dagster._core.storage.tags import PARTITION_NAME_TAG
 
 from planforge.assets.keys import BENCHMARK_TABLE
-from planforge.scheduling.liveness import forget, presence
 from planforge.scheduling.retries import MOST_TRIES, Attempt, ScheduledTask
 from planforge.store.store import Store
 
-_CHORE_TAG = "planforge-chore/"
+_TASK_TAG = "planforge-chore/"
 _STATUS = dg.DagsterRunStatus
 _LONGEST_SILENCE = 10 * 60  # of a tick, or of a run that is yet to show its presence
 
 
-def chore_tags(chores: Iterable[ScheduledTask]) -> dict[str, str]:
-    return {_CHORE_TAG + chore.inputs[:16]: str(chore) for chore in chores}
+def task_tags(tasks: Iterable[ScheduledTask]) -> dict[str, str]:
+    return {_TASK_TAG + task.inputs[:16]: str(task) for task in tasks}
 
 
 class RunHistory:
@@ -33,16 +32,17 @@ class RunHistory:
             return any(BENCHMARK_TABLE in (run.asset_selection or ()) for run in unfinished)
         return any(run.tags.get(PARTITION_NAME_TAG) == target for run in unfinished)
 
-    def attempts(self, chore: ScheduledTask) -> list[Attempt]:
-        tagged = dg.RunsFilter(statuses=FINISHED_STATUSES, tags=chore_tags([chore]))
-        return [_attempt(record) for record in self._instance.get_run_records(tagged, limit=4 * MOST_TRIES)]
+    def attempts(self, task: ScheduledTask) -> list[Attempt]:
+        tagged = dg.RunsFilter(statuses=FINISHED_STATUSES, tags=task_tags([task]))
+        records = self._instance.get_run_records(tagged, limit=4 * MOST_TRIES["failed"])
+        return [_attempt(record) for record in records]
 
     def fail_dead_runs(self, store: Store) -> None:
         """Dagster cannot tell that a run's process was killed, and would hold its target's queue for ever."""
         statuses = [_STATUS.NOT_STARTED, _STATUS.STARTED, _STATUS.CANCELING]
         for record in self._instance.get_run_records(dg.RunsFilter(statuses=statuses)):
             run = record.dagster_run
-            found = presence(store, run.run_id)
+            found = store.run_state(run.run_id)
             if found == "dead" or (found == "unknown" and _is_automatic(run) and self._is_silent(record)):
                 if run.status == _STATUS.CANCELING:
                     self._instance.report_run_canceled(run)
@@ -50,7 +50,7 @@ class RunHistory:
                     self._instance.report_run_failed(
                         run, "The run's process is gone. Nothing stored is lost."
                     )
-                forget(store, run.run_id)
+                store.forget_run(run.run_id)
 
     def is_on(self, name: str, by_default: bool) -> bool:
         """Whether a schedule or a sensor is switched on. The UI's switch overrides the project file."""
@@ -84,7 +84,7 @@ class RunHistory:
 
 
 def _is_automatic(run: dg.DagsterRun) -> bool:
-    return any(tag.startswith(_CHORE_TAG) for tag in run.tags)
+    return any(tag.startswith(_TASK_TAG) for tag in run.tags)
 
 
 def _attempt(record: dg.RunRecord) -> Attempt:

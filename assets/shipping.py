@@ -6,6 +6,7 @@ from typing import Any
 import dagster as dg
 from dagster._core.storage.tags import PARTITION_NAME_TAG
 
+from planforge.assets.history import task_tags
 from planforge.assets.keys import identifier, key
 from planforge.assets.metadata import table
 from planforge.assets.partitions import partitions, same_target
@@ -25,10 +26,10 @@ from planforge.project.shipping import ReleaseSettings
 from planforge.project.specs import targets_of
 from planforge.releases.catalogue import release_targets, releases_of
 from planforge.releases.deploy.rollout import DeployRequest, deploy
-from planforge.releases.deploy.unattended import Due
 from planforge.releases.publish import publish
 from planforge.releases.release import Release
 from planforge.resources.store import StoreResource
+from planforge.scheduling.agenda import DueDeployment
 
 AUDIT = "audit"
 
@@ -62,8 +63,9 @@ def shipping_definitions(planner: Planner) -> dg.Definitions:
     return dg.Definitions(assets=assets, jobs=jobs, schedules=schedules)
 
 
-def deploy_request(due: Due) -> dg.RunRequest:
-    return dg.RunRequest(run_key=due.key, job_name=_deploy_job(due.name), partition_key=due.target)
+def deploy_request(due: DueDeployment) -> dg.RunRequest:
+    """It has no run key: with one, Dagster would silently drop the retry of a run that died."""
+    return dg.RunRequest(job_name=_deploy_job(due.name), partition_key=due.target, tags=task_tags([due.task]))
 
 
 def _deploy_job(name: str) -> str:

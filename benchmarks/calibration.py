@@ -33,9 +33,9 @@ from planforge.datasets.parallel import map_in_order, usable_cores
 from planforge.datasets.settings import DatasetSettings, ImageSettings
 from planforge.graph.io.files import load, read_signature, save
 from planforge.graph.session import Session
-from planforge.runtime.builder.cache_header import version_number
 from planforge.runtime.messages import BuilderOptions, Calibrate, Network, ShapeRange
 from planforge.runtime.progress import Reporter
+from planforge.runtime.tensorrt.header import version_number
 from planforge.targets.settings import Connection
 from planforge.targets.worker import Worker
 

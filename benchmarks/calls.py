@@ -23,11 +23,11 @@ from pathlib import Path
 
 import numpy as np
 
-from planforge.runtime.cuda.gpus import open_gpu
+from planforge.runtime.cuda.driver import open_gpu
 from planforge.runtime.inference import queries
 from planforge.runtime.inference.benchmark import benchmark
 from planforge.runtime.inference.contexts import RECORD_AGAIN_AT
-from planforge.runtime.inference.engine import Engine, open_runner
+from planforge.runtime.inference.engine import Engine, open_executor
 from planforge.runtime.tensorrt import compat
 from planforge.runtime.tensorrt.header import read_header
 
@@ -113,25 +113,31 @@ def polygraphy(path):
 @contextmanager
 def floor(engine, feed):
     """Launch and wait, with the data on the device: graph replay, or without graphs a plain enqueue."""
-    with closing(open_runner(engine.plan, engine.device)) as runner:
-        runner.program.specialize_eagerly()
-        with runner:
-            slot, stream, arrays = runner.take_slot(), runner.lanes.stream, runner.inputs.take_inputs(feed)
-            lane, no_targets = runner.lane(arrays), [None] * len(engine.outputs)
+    with closing(open_executor(engine.plan, engine.device)) as executor:
+        executor.loaded.specialize_eagerly()
+        with executor:
+            slot, stream, arrays = (
+                executor.take_slot(),
+                executor.contexts.stream,
+                executor.inputs.take_inputs(feed),
+            )
+            context, no_targets = executor.context_for(arrays), [None] * len(engine.outputs)
             addresses = slot.upload(arrays, stream)
-            addresses += [buffer.on_device(shape) for buffer, shape in zip(slot.outputs, lane.output_shapes)]
+            addresses += [
+                buffer.on_device(shape) for buffer, shape in zip(slot.outputs, context.output_shapes)
+            ]
             addresses = tuple(addresses)
 
         def run(count):
-            with runner:
+            with executor:
                 for buffer in slot.outputs:
-                    runner.gpu.zero(buffer.pointer, buffer.capacity, stream)
+                    executor.gpu.zero(buffer.pointer, buffer.capacity, stream)
                 for _ in range(count):
-                    lane.run(addresses)
-                    runner.gpu.synchronize(stream)
-                results = slot.download(lane.output_shapes, no_targets, stream)
-                runner.gpu.synchronize(stream)
-            return dict(zip(runner.outputs.names, results))
+                    context.run(addresses)
+                    executor.gpu.synchronize(stream)
+                results = slot.download(context.output_shapes, no_targets, stream)
+                executor.gpu.synchronize(stream)
+            return dict(zip(executor.outputs.names, results))
 
         yield run
 

@@ -8,7 +8,6 @@ from pydantic import Field, PrivateAttr
 
 from planforge.planning.planner import Planner
 from planforge.project.loader import load_project
-from planforge.scheduling.liveness import present
 
 
 class ProjectResource(dg.ConfigurableResource["ProjectResource"]):
@@ -26,7 +25,7 @@ class ProjectResource(dg.ConfigurableResource["ProjectResource"]):
 
     @contextmanager
     def yield_for_execution(self, context: dg.InitResourceContext) -> Iterator["ProjectResource"]:
-        with present(self.planner.store, context.run.run_id if context.run else "none"):
+        with self.planner.store.running(context.run.run_id if context.run else "none"):
             try:
                 yield self
             finally:

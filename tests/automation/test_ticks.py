@@ -21,7 +21,6 @@ from planforge.assets import automation
 from planforge.assets.definitions import load_definitions
 from planforge.planning.failures import Failure
 from planforge.reports.table import update_table
-from planforge.scheduling.liveness import present
 from planforge.sources.devices import Devices
 from planforge.targets import devices
 from tests.automation.unattended import replace_model, two_models
@@ -340,7 +339,7 @@ def test_only_a_run_whose_process_is_gone_is_failed(daemon, folder):
     store = folder.planner().store
     request = dg.RunRequest(job_name="build")
     alive, dead, foreign = (daemon.record_run(request, STATUS.STARTED).run_id for _ in range(3))
-    with present(store, alive):
+    with store.running(alive):
         (store.root / "running" / dead).touch()
         daemon.sense("follow_up")
     found = [daemon.instance.get_run_by_id(run).status for run in (alive, dead, foreign)]

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import dagster as dg
 
+from planforge.runtime.messages import GpuAccess
 from planforge.runtime.progress import SILENT
-from planforge.runtime.worker.lock import FOLDER_VARIABLE, Access, gpu_identity, gpu_turn
+from planforge.runtime.worker.lock import FOLDER_VARIABLE, gpu_identity, gpu_turn
 from tests.support import models
 from tests.support.programs import free_port
 from tests.support.projects import Folder
@@ -57,7 +58,7 @@ def gpu_taken(locks, monkeypatch):
     """While it is, a worker that uses these locks gets as far as building the engine, and waits."""
     with monkeypatch.context() as patch:
         patch.setenv(FOLDER_VARIABLE, str(locks))
-        turn = gpu_turn(gpu_identity(0), Access.ALONE, SILENT)
+        turn = gpu_turn(gpu_identity(0), GpuAccess.EXCLUSIVE, SILENT)
         turn.__enter__()
     try:
         yield

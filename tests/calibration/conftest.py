@@ -10,10 +10,8 @@ import pytest
 
 from planforge.calibration.gpu import GpuAccess
 from planforge.runtime import builder
-from planforge.runtime.cuda.gpus import open_gpu
-from planforge.runtime.messages import BuilderOptions, Probe
-from planforge.runtime.worker.handlers import handle
-from planforge.runtime.worker.job import Job
+from planforge.runtime.cuda.driver import open_gpu
+from planforge.runtime.messages import BuilderOptions, Job, Probe
 from planforge.targets.settings import Connection
 from planforge.targets.worker import Worker
 from tests.support.gpus import GpuTarget, gpu_targets
@@ -53,7 +51,7 @@ def stand_in(request, monkeypatch, tmp_path):
     world = install(request.param, monkeypatch, tmp_path / "root")
     add_kernels(open_gpu(0), world.device, request.getfixturevalue("host_kernels"))
     monkeypatch.setattr(building.INetworkDefinition, "mark_output", mark_output, raising=False)
-    return lambda message, out: handle(message, Job("tensorrt", 0, out))
+    return lambda message, out: message.run(Job("tensorrt", 0, out))
 
 
 @pytest.fixture(

@@ -14,10 +14,9 @@ from planforge.datasets.generated import generate
 from planforge.runtime.builder.histogram import Histogram
 from planforge.runtime.builder.observe import build_observer
 from planforge.runtime.errors import InputError
-from planforge.runtime.messages import Abilities
+from planforge.runtime.messages import Abilities, Job
 from planforge.runtime.samples import read_samples
 from planforge.runtime.tensorrt.toolkit import open_toolkit
-from planforge.runtime.worker.job import Job
 from planforge.targets.worker import CancelledError
 from tests.calibration.test_collect import PICTURES, TOKENS, Recorder
 from tests.datasets.helpers import fixed, loader, ranged

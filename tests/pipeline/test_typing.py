@@ -3,9 +3,7 @@
 import pytest
 
 from planforge.runtime.device import host
-from planforge.runtime.worker.errand import Errand
-from planforge.runtime.worker.handlers import handle
-from planforge.runtime.worker.job import Job
+from planforge.runtime.messages import Job
 from planforge.targets.worker import Worker
 from tests.runtime.conftest import world  # noqa: F401
 from tests.support import models, oddities, shipping
@@ -18,8 +16,7 @@ ENGINE = "net/fp16/desktop"
 @pytest.fixture
 def project(world, tmp_path, monkeypatch):  # noqa: F811
     def call(worker, request, out):
-        job = Job("tensorrt", 0, out)
-        return request.run(job) if isinstance(request, Errand) else handle(request, job)
+        return request.run(Job("tensorrt", 0, out))
 
     monkeypatch.setattr(Worker, "call", call)
     folder = classifier_project(tmp_path / "project", ["fp16"])

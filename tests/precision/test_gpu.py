@@ -10,8 +10,8 @@ from planforge.graph.io.files import save
 from planforge.precision.convert import convert
 from planforge.precision.summary import engine_shares
 from planforge.project.schema import Target
-from planforge.runtime.builder.cache_header import version_number
 from planforge.runtime.messages import Network
+from planforge.runtime.tensorrt.header import version_number
 from planforge.targets.worker import Worker
 from tests.precision.helpers import (
     calibrated,

@@ -17,11 +17,11 @@ def deployed_twice(_built_once, tmp_path_factory):
 
 @pytest.fixture
 def host(_built_once, monkeypatch):
-    """Errands run in this process. Call it to give the host another fingerprint."""
+    """Requests run in this process. Call it to give the host another fingerprint."""
     device = _built_once.planner().devices.require("desktop").device
 
     def become(**fingerprint):
-        shipping.run_errands_here(monkeypatch, device, **fingerprint)
+        shipping.run_host_requests_here(monkeypatch, device, **fingerprint)
 
     become()
     return become

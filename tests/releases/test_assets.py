@@ -1,10 +1,12 @@
+import time
+
 import dagster as dg
 import pytest
 
 from planforge.assets.catalogue import definitions_for
 from planforge.assets.shipping import deploy_request
-from planforge.releases.deploy.unattended import due_deployments
 from planforge.resources.instance import open_instance
+from planforge.scheduling.agenda import due_deployments
 from tests.support.shipping import back, flip_byte, live, shippable, verdicts
 
 RELEASE, DEPLOYMENT = dg.AssetKey(["net", "release"]), dg.AssetKey(["net", "deployment"])
@@ -24,7 +26,7 @@ def run(folder, instance, request):
 
 
 def test_a_due_deployment_releases_deploys_and_audits(ready, instance):
-    (due,) = due_deployments(shippable(ready, auto_deploy=True).planner())
+    (due,) = due_deployments(shippable(ready, auto_deploy=True).planner(), time.time())
     result = run(ready, instance, deploy_request(due))
     assert result.success
     assert [check.passed for check in result.get_asset_check_evaluations()] == [True]

@@ -1,18 +1,19 @@
 import itertools
 import os
 import shutil
+import time
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import pytest
 
 from planforge.releases.deploy.compatibility import interface_changes, why_unloadable
-from planforge.releases.deploy.unattended import MOST_TRIES, due_deployments
 from planforge.releases.ledger import Ledger
 from planforge.runtime.deploy.deployment import Inspect, Placement, Stage, Switch, TryLoading
 from planforge.runtime.errors import InputError, PlanforgeError, UnreachableError
 from planforge.runtime.files import sha256
 from planforge.runtime.messages import BuilderOptions, Fingerprint, ShapeRange
+from planforge.scheduling.agenda import due_deployments
 from planforge.targets.worker import Worker
 from tests.support.shipping import back, flip_byte, live, moved, release, retrain, ship, shippable, verdicts
 
@@ -36,7 +37,8 @@ def live_id(folder):
 
 
 def due(folder, later=timedelta()):
-    return [(each.name, each.target) for each in due_deployments(folder.planner(), datetime.now(UTC) + later)]
+    now = time.time() + later.total_seconds()
+    return [(each.name, each.target) for each in due_deployments(folder.planner(), now)]
 
 
 def intercept(patch, kind, act):
@@ -189,11 +191,11 @@ def test_names_cannot_leave_the_deployment_folder(tmp_path, release_id, name):
 def test_a_host_must_have_its_own_plugin(tmp_path):
     library = tmp_path / "volume.so"
     library.write_text("built with this")
-    errand = Inspect(Placement(str(tmp_path / "site"), "0" * 12, {}), {str(library): sha256(library)})
-    assert errand.run(None).live is None
+    request = Inspect(Placement(str(tmp_path / "site"), "0" * 12, {}), {str(library): sha256(library)})
+    assert request.run(None).live is None
     library.write_text("another")
     with pytest.raises(PlanforgeError, match="not the one that the engine was built with"):
-        errand.run(None)
+        request.run(None)
 
 
 @pytest.mark.parametrize("action", ["deploy", "rollback"])
@@ -258,10 +260,10 @@ def test_unattended_deploys_need_opting_in_and_never_undo_a_rollback(twice):
 def test_unattended_deploys_are_not_retried_for_ever(ready, monkeypatch):
     shippable(ready, auto_deploy=True)
     intercept(monkeypatch, Inspect, raising(UnreachableError("gone")))
-    for _ in range(MOST_TRIES):
-        assert due(ready, timedelta(days=2))
+    for minutes in (0, 0, 5, 60, 120, 240, 480, 960):
+        assert due(ready, timedelta(minutes=minutes))
+        assert not (minutes and due(ready, timedelta(minutes=minutes / 2)))
         assert results(ship(ready, by_hand=False)) == ["unreachable"]
-        assert not due(ready)
     assert not due(ready, timedelta(days=200))
 
 

@@ -6,11 +6,11 @@ from tritonclient.grpc import model_config_pb2 as schema
 
 from planforge.calibration.cache import CalibrationCache
 from planforge.releases.export import triton
-from planforge.runtime.builder.cache_header import version_number
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import sha256
 from planforge.runtime.inference.release import find_plan
 from planforge.runtime.messages import ShapeRange, TensorSpec
+from planforge.runtime.tensorrt.header import version_number
 from planforge.sources.devices import Devices
 from tests.support import models
 from tests.support.shipping import flip_byte, only, release, verdicts

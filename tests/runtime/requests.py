@@ -11,6 +11,7 @@ from planforge.runtime.messages import (
     Calibrate,
     Graph,
     Infer,
+    Job,
     Network,
     Plan,
     Probe,
@@ -19,8 +20,6 @@ from planforge.runtime.messages import (
 )
 from planforge.runtime.progress import Reporter
 from planforge.runtime.samples import read_samples, write_samples
-from planforge.runtime.worker.handlers import handle
-from planforge.runtime.worker.job import Job
 from tests.support.models import FLOAT, INT64, Builder, write_model
 
 
@@ -79,7 +78,7 @@ class Bench:
 
     def __init__(self, folder, runtime="auto", call=None, options=None):
         self.folder, self.reporter, self.options = folder, Recorder(), options or BuilderOptions()
-        self._call = call or (lambda request, out: handle(request, Job(runtime, 0, out, self.reporter)))
+        self._call = call or (lambda request, out: request.run(Job(runtime, 0, out, self.reporter)))
         self._numbers = itertools.count()
         self._device = None
 

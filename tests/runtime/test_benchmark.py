@@ -5,7 +5,7 @@ import pytest
 
 from planforge.runtime.errors import InputError
 from planforge.runtime.inference import queries
-from planforge.runtime.inference.arrays import Ports
+from planforge.runtime.inference.arrays import IoTensors
 from planforge.runtime.inference.benchmark import benchmark, summarise
 from planforge.runtime.inference.engine import Engine
 from planforge.runtime.messages import Benchmark, Latency, Plan, TensorSpec
@@ -67,7 +67,7 @@ def test_a_jetsons_clock_is_recorded(affine_engine, tmp_path):
 
 
 def test_samples_are_cut_repeated_and_stacked_to_the_shape():
-    inputs = Ports("Input", (TensorSpec("ids", "int32", (None, None)),))
+    inputs = IoTensors("Input", (TensorSpec("ids", "int32", (None, None)),))
     samples = [{"ids": np.array([row])} for row in ([1, 2], [3, 4, 5, 6], [7])]
     made = queries.from_samples(samples, inputs, {"ids": (2, 3)})
     assert [ids.tolist() for (ids,) in made] == [[[1, 2, 1], [3, 4, 5]], [[7, 7, 7], [7, 7, 7]]]

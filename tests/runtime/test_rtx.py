@@ -16,8 +16,8 @@ from planforge.runtime.messages import (
     Typing,
 )
 from planforge.runtime.tensorrt import compat, toolkit
+from planforge.runtime.tensorrt.compat import STANDARD_OPERATORS
 from planforge.runtime.tensorrt.header import read_header
-from planforge.runtime.tensorrt.operators import STANDARD_OPERATORS
 from tests.runtime.requests import AFFINE_PROFILES, Bench, affine, convolution, positives, ranged
 from tests.support import models
 

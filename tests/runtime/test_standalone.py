@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import planforge
-from planforge.runtime.cuda import bindings, gpus
+from planforge.runtime.cuda import bindings, driver
 from planforge.runtime.tensorrt import compat
 from tests.support.programs import find_program
 from tests.support.standin import cuda
@@ -48,7 +48,8 @@ def loaded_by(module):
 
 
 def test_tensorrt_and_cuda_are_imported_only_when_used():
-    assert not loaded_by("planforge.runtime.worker.handlers") & {
+    users = ("builder.build", "builder.observe", "device.probe", "inference.benchmark")
+    assert not loaded_by(", ".join(f"planforge.runtime.{name}" for name in users)) & {
         "tensorrt",
         "tensorrt_rtx",
         "cuda",
@@ -71,7 +72,7 @@ def test_every_driver_call_exists_in_the_real_cuda_bindings():
 @on("8.5")
 def test_the_stand_in_refuses_what_the_version_lacks(world):
     trt = compat.load()
-    with gpus.open_gpu(0):
+    with driver.open_gpu(0):
         builder = trt.api.Builder(trt.log.logger)
     config = builder.create_builder_config()
     with pytest.raises(AttributeError, match="IProgressMonitor"):

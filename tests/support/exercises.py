@@ -11,8 +11,7 @@ from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 
-from planforge.runtime.cuda.driver import Holdings
-from planforge.runtime.cuda.gpus import open_gpu
+from planforge.runtime.cuda.driver import GpuResources, open_gpu
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.inference.engine import Engine
 
@@ -121,8 +120,8 @@ def reads_and_writes_device_arrays_in_place(engine):
         }
         return SimpleNamespace(__cuda_array_interface__=interface)
 
-    with gpu, Holdings(gpu) as holdings:
-        source, target, stream = holdings.memory(32), holdings.memory(32), holdings.stream()
+    with gpu, GpuResources(gpu) as resources:
+        source, target, stream = resources.memory(32), resources.memory(32), resources.stream()
         x, y, total = on_device(source), on_device(target), np.empty(2, np.float32)
         for seed in range(4):
             feed, fetched = query(2, seed), np.empty((2, 4), np.float32)

@@ -70,8 +70,8 @@ def flip_byte(path, at=-1):
     path.write_bytes(data)
 
 
-def run_errands_here(monkeypatch, device, **fingerprint):
-    """Spare each errand a process, and answer probes with `device`: hosts with GPUs cannot be had here."""
+def run_host_requests_here(monkeypatch, device, **fingerprint):
+    """Spare each request a process, and answer probes with `device`: hosts with GPUs cannot be had here."""
     real = Worker.ask
 
     def ask(worker, request):

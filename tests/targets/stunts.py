@@ -1,4 +1,4 @@
-"""Errands that do what native code does to a worker. The tests add this module to a copy of the runtime."""
+"""Requests that do what native code does to a worker. The tests add this module to a copy of the runtime."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from planforge.runtime import errors
+from planforge.runtime.messages import Request
 from planforge.runtime.worker import wire
-from planforge.runtime.worker.errand import Errand
 
 
 @dataclass(frozen=True)
-class Echo(Errand):
+class Echo(Request):
     value: object
 
     def run(self, job):
@@ -24,7 +24,7 @@ class Echo(Errand):
 
 
 @dataclass(frozen=True)
-class Describe(Errand):
+class Describe(Request):
     def run(self, job):
         return {
             "version": sys.version_info[:2],
@@ -36,7 +36,7 @@ class Describe(Errand):
 
 
 @dataclass(frozen=True)
-class Locate(Errand):
+class Locate(Request):
     """Where the job finds these files, and their sizes there."""
 
     files: tuple[Path, ...]
@@ -46,7 +46,7 @@ class Locate(Errand):
 
 
 @dataclass(frozen=True)
-class Produce(Errand):
+class Produce(Request):
     size: int
 
     def run(self, job):
@@ -58,7 +58,7 @@ class Produce(Errand):
 
 
 @dataclass(frozen=True)
-class Chatter(Errand):
+class Chatter(Request):
     def run(self, job):
         job.reporter.log("warning", "two\nlines \N{SNOWMAN}")
         for done in range(1001):
@@ -69,7 +69,7 @@ class Chatter(Errand):
 
 
 @dataclass(frozen=True)
-class Raise(Errand):
+class Raise(Request):
     kind: str
     about: object = "it"
 
@@ -79,7 +79,7 @@ class Raise(Errand):
 
 
 @dataclass(frozen=True)
-class Die(Errand):
+class Die(Request):
     signal: int
     parent: bool = False
 
@@ -90,7 +90,7 @@ class Die(Errand):
 
 
 @dataclass(frozen=True)
-class HoldTheGil(Errand):
+class HoldTheGil(Request):
     """Logs the ids of the worker, the job and a process that the job started."""
 
     seconds: int = 300
@@ -104,7 +104,7 @@ class HoldTheGil(Errand):
 
 
 @dataclass(frozen=True)
-class Misname(Errand):
+class Misname(Request):
     name: str
 
     def run(self, job):

@@ -9,7 +9,7 @@ import pytest
 from planforge.runtime.device import stamp
 from planforge.runtime.errors import PlanforgeError, UnreachableError
 from planforge.runtime.files import sha256
-from planforge.store.notes import Notes
+from planforge.store.documents import Notes
 from planforge.targets import devices
 from planforge.targets.devices import last_known, observe
 from planforge.targets.worker import Worker

@@ -11,11 +11,12 @@ import pytest
 
 from planforge.runtime import messages
 from planforge.runtime.errors import PlanforgeError
+from planforge.runtime.messages import GpuAccess
 from planforge.runtime.progress import SILENT
-from planforge.runtime.worker.lock import Access, gpu_identity, gpu_turn
+from planforge.runtime.worker.lock import gpu_identity, gpu_turn
 from tests.targets.watching import Recorder, eventually
 
-SHARED, TACTICS, ALONE = Access.SHARED, Access.TIMES_TACTICS, Access.ALONE
+SHARED, TACTICS, ALONE = GpuAccess.SHARED, GpuAccess.TIMES_TACTICS, GpuAccess.EXCLUSIVE
 PLAN = messages.Plan(Path("/absent.engine"))
 NETWORK = messages.Network(messages.Graph(Path("/absent.onnx")), ())
 
@@ -34,8 +35,8 @@ class Contender:
             order.append(access)
 
 
-@pytest.mark.parametrize("first", Access)
-@pytest.mark.parametrize("second", Access)
+@pytest.mark.parametrize("first", GpuAccess)
+@pytest.mark.parametrize("second", GpuAccess)
 def test_benchmarks_have_the_gpu_alone_and_builders_take_turns(first, second):
     order = []
     with gpu_turn("a", first, SILENT):
@@ -92,7 +93,7 @@ def test_a_worker_says_that_it_waits_and_then_goes_on(local, heard, held, reques
     assert [done for task, done, _ in heard.steps if task.startswith("Waiting")] == [0, 1]
 
 
-def test_probes_and_errands_do_not_wait(local, stunts):
+def test_probes_and_host_requests_do_not_wait(local, stunts):
     with gpu_turn(gpu_identity(0), ALONE, SILENT):
         assert local().ask(stunts.Echo(1)) == 1
         assert local().ask(messages.Probe()).fingerprint.runtime == "rtx"

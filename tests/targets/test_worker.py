@@ -113,13 +113,13 @@ def test_killing_the_caller_ends_the_job(anywhere, code_with_stunts, tmp_path, h
 
 
 @pytest.mark.needs("python3.8")
-def test_python_38_serves_errands_without_the_pipelines_packages(anywhere, stunts, monkeypatch):
+def test_python_38_serves_host_requests_without_the_pipelines_packages(anywhere, stunts, monkeypatch):
     packages = str(Path(pytest.__file__).parents[1])
     monkeypatch.setenv("PYTHONPATH", packages)
     seen = anywhere(python=find_program("python3.8"), device=3).ask(stunts.Describe())
     assert (seen["version"], seen["job"]) == ((3, 8), ("rtx", 3))
     assert not {packages, ""} & set(seen["path"])
-    assert not {"numpy", "planforge.runtime.worker.handlers"} & set(seen["modules"])
+    assert not {"numpy", "planforge.runtime.tensorrt.toolkit"} & set(seen["modules"])
 
 
 def test_the_pipelines_own_python_keeps_its_pythonpath(local, stunts, tmp_path, monkeypatch):

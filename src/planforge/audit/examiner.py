@@ -21,11 +21,11 @@ from planforge.store.blobs import DamagedRecordError
 from planforge.store.documents import typed
 from planforge.store.manifest import Manifest, Slot
 
-Fits = dict[Verdict, list[str]]
+Evidence = dict[Verdict, list[str]]
 
 
 @dataclass(frozen=True)
-class Setting:
+class Location:
     """Where a file was found."""
 
     host: str | None
@@ -46,23 +46,23 @@ class Examiner:
         self._freshness = Freshness(planner, self._ancestry)
         self._doubts = doubts
 
-    def examine(self, file: Found, setting: Setting) -> Finding:
-        fits: Fits = defaultdict(list, {"unknown": list(self._doubts)})
-        release, name = setting.release, PurePosixPath(file.path).name
+    def examine(self, file: Found, location: Location) -> Finding:
+        evidence: Evidence = defaultdict(list, {"unknown": list(self._doubts)})
+        release, name = location.release, PurePosixPath(file.path).name
         if release and file.sha256 and release.files[name] != file.sha256:
-            fits["modified"].append(
+            evidence["modified"].append(
                 f"{release} has {release.files[name][:12]} here, and the file is {file.sha256[:12]}"
             )
         revoked = self._revocations.by_digest
         if revocation := revoked.get(file.sha256 or "") or revoked.get(file.plan_sha256 or ""):
-            fits["revoked"].append(revocation.about("the engine"))
+            evidence["revoked"].append(revocation.about("the engine"))
         lineage: Lineage = {}
         if not release or release.model_of(name) or not file.sha256:
             try:
-                lineage = self._engine(file, setting, fits)
+                lineage = self._engine(file, location, evidence)
             except DamagedRecordError as error:
-                fits["unknown"].append(f"its lineage cannot be told: {error}")
-        return Finding.of(file, setting.host, fits, lineage, str(release) if release else None)
+                evidence["unknown"].append(f"its lineage cannot be told: {error}")
+        return Finding.of(file, location.host, evidence, lineage, str(release) if release else None)
 
     def missing(self, path: str, host: str | None, release: Release) -> Finding:
         lineage: Lineage = {}
@@ -79,40 +79,42 @@ class Examiner:
             str(release),
         )
 
-    def _engine(self, file: Found, setting: Setting, fits: Fits) -> Lineage:
-        release = setting.release
+    def _engine(self, file: Found, location: Location, evidence: Evidence) -> Lineage:
+        release = location.release
         model = release and release.model_of(PurePosixPath(file.path).name)
         if release and model and (member := release.models[model]).sha256 == file.sha256:
             build = self._ancestry.manifest(member.manifests["engine"])
-            self._judge([build], setting, fits, [Slot("engine", model, member.variant, release.target)])
-            fits["stale"] += failed_gates(self._planner, release, model, setting.target or release.target)
+            self._judge([build], location, evidence, [Slot("engine", model, member.variant, release.target)])
+            evidence["stale"] += failed_gates(
+                self._planner, release, model, location.target or release.target
+            )
             return member_lineage(self._ancestry, member)
         digest = file.plan_sha256 or file.sha256
         builds = engine_makers(self._ancestry.store, digest) if digest else []
         if not builds:
-            self._judge_foreign(file, setting.device, fits)
+            self._judge_foreign(file, location.device, evidence)
             return {}
         # The same bytes may have been built again, from inputs that are sound.
         sound = [build for build in builds if not self._revocations.behind(build)] or builds
-        self._judge(sound, setting, fits)
+        self._judge(sound, location, evidence)
         return summarise(self._ancestry, sound[-1], findings(self._ancestry, builds))
 
     def _judge(
-        self, builds: Sequence[Manifest], setting: Setting, fits: Fits, own: Sequence[Slot] = ()
+        self, builds: Sequence[Manifest], location: Location, evidence: Evidence, own: Sequence[Slot] = ()
     ) -> None:
-        build, device = builds[-1], setting.device
-        fits["revoked"] += self._revocations.behind(build).values()
+        build, device = builds[-1], location.device
+        evidence["revoked"] += self._revocations.behind(build).values()
         if isinstance(device, Fingerprint):
             built = Fingerprint(**build.settings["device"])
-            fits["incompatible"] += why_unloadable(
+            evidence["incompatible"] += why_unloadable(
                 built, typed(BuilderOptions, build.settings["options"]), device
             )
         elif device:
-            fits["incompatible"].append(device)
-        fits["stale"] += self._freshness.why_stale(builds, setting.target, own)
+            evidence["incompatible"].append(device)
+        evidence["stale"] += self._freshness.why_stale(builds, location.target, own)
 
-    def _judge_foreign(self, file: Found, device: Fingerprint | str | None, fits: Fits) -> None:
-        fits["unknown"] += ["this store did not build it"] * bool(file.sha256) + [foreign(file)]
+    def _judge_foreign(self, file: Found, device: Fingerprint | str | None, evidence: Evidence) -> None:
+        evidence["unknown"] += ["this store did not build it"] * bool(file.sha256) + [foreign(file)]
         reason = file.header.why_incompatible(device) if isinstance(device, Fingerprint) else device
         if reason and file.header.runtime:
-            fits["incompatible"].append(reason)
+            evidence["incompatible"].append(reason)

@@ -12,7 +12,7 @@ Verdict = Literal[
 ]
 
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
-"""The first that fits holds."""
+"""The first that evidence holds."""
 FAILING = VERDICTS[:-2]
 
 
@@ -34,13 +34,13 @@ class Finding:
         cls,
         file: Found,
         host: str | None,
-        fits: Mapping[Verdict, Sequence[str]],
+        evidence: Mapping[Verdict, Sequence[str]],
         lineage: dict[str, Any],
         release: str | None,
     ) -> "Finding":
-        """`fits` has the reasons for each verdict. All are told, the worst first."""
-        verdicts = [verdict for verdict in VERDICTS if fits.get(verdict)] or ["current"]
-        reasons = list(dict.fromkeys(reason for verdict in verdicts for reason in fits.get(verdict, ())))
+        """`evidence` has the reasons for each verdict. All are told, the worst first."""
+        verdicts = [verdict for verdict in VERDICTS if evidence.get(verdict)] or ["current"]
+        reasons = list(dict.fromkeys(reason for verdict in verdicts for reason in evidence.get(verdict, ())))
         header = file.header
         told = {"runtime": header.runtime, "version": header.version, "metadata": header.metadata}
         return cls(

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from planforge.audit.examiner import Examiner, Setting
+from planforge.audit.examiner import Examiner, Location
 from planforge.audit.findings import Finding
 from planforge.planning.planner import Planner
 from planforge.planning.watcher import NOBODY, Watcher
@@ -126,7 +126,7 @@ class Audit:
                 is_listed = bool(release) or file.is_engine
             if is_listed:
                 yield self._examiner.examine(
-                    file, Setting(host, own, survey.device or self._last_seen(own), release)
+                    file, Location(host, own, survey.device or self._last_seen(own), release)
                 )
         for folder, expected in expectations.items():
             for name in expected.release.files:

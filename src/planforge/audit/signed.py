@@ -56,17 +56,17 @@ def _judge(folder: Path, inventory: Inventory, keys: Sequence["Ed25519PublicKey"
         ):  # passed by for want of release.json
             files[name] = Found(str(folder / name), sha256(folder / name), PlanHeader(), False)
     for name, file in files.items():
-        fits, signed = attested.doubt, attested.files.get(name)
+        evidence, signed = attested.doubt, attested.files.get(name)
         if signed and signed != file.sha256:
-            fits = {
+            evidence = {
                 "modified": [
                     f"{signed[:12]} was signed, and the file is {(file.sha256 or 'unreadable')[:12]}"
                 ]
             }
         elif name not in attested.lineage and (signed or not file.is_engine):
             continue
-        elif not fits:
-            fits = (
+        elif not evidence:
+            evidence = (
                 {"current": [_SIGNED]}
                 if signed
                 else {"unknown": ["the signature does not cover it", foreign(file)]}
@@ -74,7 +74,7 @@ def _judge(folder: Path, inventory: Inventory, keys: Sequence["Ed25519PublicKey"
         yield Finding.of(
             file,
             None,
-            fits,
+            evidence,
             attested.lineage.get(name, {}) if signed == file.sha256 else {},
             attested.release,
         )

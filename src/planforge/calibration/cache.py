@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from planforge.runtime.builder.cache_header import version_number
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import LFS_POINTER
 from planforge.runtime.progress import Reporter
+from planforge.runtime.tensorrt.header import version_number
 
 Ranges = dict[str, float]
 """The largest magnitude that each tensor's INT8 form can hold."""

@@ -10,7 +10,7 @@ from typing import Literal
 from planforge.maintenance.retention import kept_releases, results
 from planforge.planning.planner import Planner
 from planforge.releases.ledger import Ledger
-from planforge.releases.release import PAPERS
+from planforge.releases.release import PROVENANCE_FILES
 from planforge.runtime.files import sha256
 from planforge.runtime.progress import SILENT, Reporter
 from planforge.store.blobs import Blobs, DamagedRecordError
@@ -103,7 +103,7 @@ def _needed_objects(planner: Planner, ledger: Ledger) -> dict[str, str]:
             release = ledger.release(release_id)
             # Rolling back brings into range older releases, which `gc` may have freed by right.
             held = (name for name in release.files if release.stored(planner.store, name).exists())
-            for name in set(release.files if release_id in live else held) - set(PAPERS):
+            for name in set(release.files if release_id in live else held) - set(PROVENANCE_FILES):
                 needed[release.files[name]] = (
                     f"it is {name} of {release}; copy it back from a host, or {_RESTORE}"
                 )
@@ -117,6 +117,8 @@ def _needed_records(store: Store, ledger: Ledger) -> set[str]:
     for release_id in ledger.published:
         with suppress(DamagedRecordError):
             needed.update(
-                digest for name, digest in ledger.release(release_id).files.items() if name in PAPERS
+                digest
+                for name, digest in ledger.release(release_id).files.items()
+                if name in PROVENANCE_FILES
             )
     return needed

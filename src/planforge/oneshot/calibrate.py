@@ -17,9 +17,9 @@ from planforge.planning.runner import Runner
 from planforge.planning.watcher import Watcher
 from planforge.project.scaffold import name_for
 from planforge.project.specs import engine_specs
-from planforge.runtime.builder.cache_header import version_number
 from planforge.runtime.files import write_atomically
 from planforge.runtime.progress import Reporter
+from planforge.runtime.tensorrt.header import version_number
 
 _DYNAMIC_SIZE = 1280
 

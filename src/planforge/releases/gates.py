@@ -139,14 +139,14 @@ def _misses_todays_gates(
         return []
     specs = [spec for spec in engine_specs(project, Scope([model])) if spec.target == target]
     own = [spec for spec in specs if spec.variant == member.variant]
-    heirs = own or [spec for spec in specs if spec.settings.precision == member.precision]
+    successors = own or [spec for spec in specs if spec.settings.precision == member.precision]
     judged_by = judgement.settings["budget"]["accuracy"]
-    if any(keyed(spec.accuracy) == judged_by for spec in heirs):
+    if any(keyed(spec.accuracy) == judged_by for spec in successors):
         return []
     from planforge.accuracy.review import shortfalls  # an audit seldom needs NumPy
 
     verdict = typed(Verdict, planner.store.records.get(judgement.details["verdict"]))
-    missed = min((list(shortfalls(verdict, spec.accuracy)) for spec in heirs), key=len, default=[])
+    missed = min((list(shortfalls(verdict, spec.accuracy)) for spec in successors), key=len, default=[])
     return [f"it misses today's accuracy gates: {'; '.join(missed)}"] if missed else []
 
 

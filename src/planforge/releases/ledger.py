@@ -6,9 +6,10 @@ from functools import cached_property
 from typing import Literal
 
 from planforge.releases.catalogue import Place
-from planforge.releases.release import Release, reader
+from planforge.releases.release import Release
 from planforge.runtime.errors import InputError
 from planforge.store.blobs import DamagedRecordError
+from planforge.store.documents import typed
 from planforge.store.journal import Journal, Pages
 from planforge.store.store import Store
 
@@ -171,7 +172,7 @@ class Ledger:
                     f"{self.journal.path} lacks release {release_id}. Restore it from a backup."
                 )
             record = self.store.records.get(entry.record)
-            self._releases[release_id] = reader().validate_python(record)
+            self._releases[release_id] = typed(Release, record)
         return self._releases[release_id]
 
     def find(self, name: str, prefix: str) -> Release:

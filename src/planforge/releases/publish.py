@@ -44,7 +44,7 @@ def publish(
             record = ledger.published[release.id].record
             release = ledger.release(release.id)
         else:
-            release = _with_papers(planner, release)
+            release = _with_provenance(planner, release)
             record = store.records.put(release)
         if not is_latest:
             ledger.append(Entry("release", "done", name, target, release.id, record, run=run))
@@ -63,7 +63,7 @@ def resolve(planner: Planner, reference: str, target: str, reporter: Reporter = 
     return release
 
 
-def _with_papers(planner: Planner, release: Release) -> Release:
+def _with_provenance(planner: Planner, release: Release) -> Release:
     """Each paper covers the files before it."""
 
     def add(name: str, document: object) -> bytes:

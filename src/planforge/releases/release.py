@@ -1,11 +1,8 @@
 """A release: engines that ship as one, with all that it takes to use them. It never changes."""
 
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
-
-from pydantic import TypeAdapter
 
 from planforge.runtime.inference.release import FORMAT, RECORD
 from planforge.runtime.messages import BuilderOptions, Fingerprint, Profile, Shape, TensorSpec
@@ -13,7 +10,7 @@ from planforge.store.store import Store
 
 STATEMENT = "provenance.json"
 ENVELOPE = "provenance.dsse.json"
-PAPERS = (RECORD, STATEMENT, ENVELOPE)
+PROVENANCE_FILES = (RECORD, STATEMENT, ENVELOPE)
 """The files that describe the others. The store keeps them as records, for ever."""
 
 
@@ -80,15 +77,10 @@ class Release:
 
     @property
     def objects(self) -> set[str]:
-        return {digest for name, digest in self.files.items() if name not in PAPERS}
+        return {digest for name, digest in self.files.items() if name not in PROVENANCE_FILES}
 
     def stored(self, store: Store, name: str) -> Path:
-        return (store.records if name in PAPERS else store.objects).path(self.files[name])
+        return (store.records if name in PROVENANCE_FILES else store.objects).path(self.files[name])
 
     def model_of(self, file: str) -> str | None:
         return next((model for model, member in self.models.items() if member.engine == file), None)
-
-
-@cache
-def reader() -> TypeAdapter[Release]:
-    return TypeAdapter(Release)

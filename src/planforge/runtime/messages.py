@@ -7,9 +7,12 @@ imported here, because the planner reads these classes and must start quickly.
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Dict, Generic, Iterable, Tuple, TypeVar
+from typing import Any, Callable, ClassVar, Dict, Generic, Iterable, Tuple, TypeVar
+
+from planforge.runtime.progress import SILENT, Reporter
 
 Reply = TypeVar("Reply")
 Shape = Tuple[int, ...]
@@ -234,13 +237,51 @@ class Measurement:
         return self.throughput * (first[0] if first else 1)
 
 
+@dataclass(frozen=True)
+class Job:
+    """What a worker gives a request to run with."""
+
+    runtime: str  # "auto", "tensorrt" or "rtx"
+    device: int
+    out: Path  # the files of the reply are written here
+    reporter: Reporter = SILENT
+
+
+class GpuAccess(enum.Enum):
+    """Which other jobs may use the GPU at the same time."""
+
+    SHARED = enum.auto()
+    TIMES_TACTICS = enum.auto()  # any but another build
+    EXCLUSIVE = enum.auto()
+
+
 class Request(Generic[Reply]):
-    """Something that a worker can be asked. The type argument is its reply."""
+    """Work for a target's worker. Subclass it as a frozen dataclass in any module of the runtime.
+
+    A request is sent again after a dropped connection, so running it twice must do no harm.
+    """
+
+    gpu_access: ClassVar[GpuAccess | None] = None  # None does not wait for the GPU's lock
+
+    def run(self, job: Job) -> Reply:
+        """Called in the worker. NumPy and TensorRT are imported only here, since few requests need them."""
+        raise NotImplementedError
+
+    def _with_tensorrt(self, function: Callable[[Any, Any], Reply], job: Job) -> Reply:
+        from planforge.runtime.tensorrt.toolkit import open_toolkit
+
+        with open_toolkit(job) as toolkit:
+            return function(self, toolkit)
 
 
 @dataclass(frozen=True)
 class Probe(Request[Device]):
     """Describe the device."""
+
+    def run(self, job: Job) -> Device:
+        from planforge.runtime.device.probe import probe
+
+        return self._with_tensorrt(probe, job)
 
 
 @dataclass(frozen=True)
@@ -250,6 +291,12 @@ class Build(Request[Built]):
     options: BuilderOptions = BuilderOptions()
     calibration_cache: Path | None = None
     timing_cache: Path | None = None
+    gpu_access = GpuAccess.TIMES_TACTICS
+
+    def run(self, job: Job) -> Built:
+        from planforge.runtime.builder.build import build
+
+        return self._with_tensorrt(build, job)
 
 
 @dataclass(frozen=True)
@@ -259,6 +306,12 @@ class Calibrate(Request[Path]):
     network: Network
     samples: Path
     options: BuilderOptions = BuilderOptions()
+    gpu_access = GpuAccess.TIMES_TACTICS
+
+    def run(self, job: Job) -> Path:
+        from planforge.runtime.builder.calibrators import calibrate
+
+        return self._with_tensorrt(calibrate, job)
 
 
 @dataclass(frozen=True)
@@ -269,6 +322,12 @@ class Observe(Request[Path]):
     samples: Path
     tensors: tuple[str, ...]
     options: BuilderOptions = BuilderOptions()
+    gpu_access = GpuAccess.TIMES_TACTICS
+
+    def run(self, job: Job) -> Path:
+        from planforge.runtime.builder.observe import observe
+
+        return self._with_tensorrt(observe, job)
 
 
 @dataclass(frozen=True)
@@ -277,6 +336,12 @@ class Infer(Request[Path]):
 
     plan: Plan
     samples: Path
+    gpu_access = GpuAccess.SHARED
+
+    def run(self, job: Job) -> Path:
+        from planforge.runtime.inference.executor import infer
+
+        return self._with_tensorrt(infer, job)
 
 
 @dataclass(frozen=True)
@@ -287,3 +352,9 @@ class Benchmark(Request[Tuple[Measurement, ...]]):
     warmup_seconds: float = 0.2
     seconds: float = 3.0
     batch_sizes: tuple[int, ...] = ()  # besides `shapes`: a profile's best shapes at each of these
+    gpu_access = GpuAccess.EXCLUSIVE
+
+    def run(self, job: Job) -> tuple[Measurement, ...]:
+        from planforge.runtime.inference.benchmark import measure
+
+        return self._with_tensorrt(measure, job)

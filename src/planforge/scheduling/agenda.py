@@ -2,13 +2,27 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import takewhile
 
 from planforge.planning.planner import Planner
 from planforge.planning.status import EngineStatus, engine_statuses
 from planforge.project.specs import engine_specs
-from planforge.scheduling.retries import Attempt, RunHistory, ScheduledTask, next_try, setbacks
+from planforge.releases.catalogue import places_of, release_targets, releases_of
+from planforge.releases.draft import draft
+from planforge.releases.ledger import Ledger, Site
+from planforge.runtime.errors import PlanforgeError
+from planforge.scheduling.retries import (
+    Attempt,
+    Outcome,
+    RunHistory,
+    ScheduledTask,
+    next_try,
+    recent_failures,
+)
 from planforge.scheduling.settling import Settling
 from planforge.sources.devices import Devices
 from planforge.sources.plugins import files_on_target
@@ -17,24 +31,32 @@ from planforge.store.documents import digest_of
 from planforge.targets.devices import SEEN_PRECISION
 
 Visit = tuple[EngineStatus, list[Step]]
+"""An engine, and those of its steps that a run is to go through."""
+
+# The ledger's outcomes as the retry policy knows them. An interrupted switch is retried as a lost host is.
+_OUTCOMES: dict[str, Outcome] = {
+    "failed": "refused",
+    "unreachable": "unreachable",
+    "abandoned": "unreachable",
+}
 
 
 @dataclass(frozen=True)
-class Turn:
+class TargetWork:
     """A target's next work: models to build or, with nothing to visit, its device to ask."""
 
     target: str
-    chores: list[ScheduledTask]
+    tasks: list[ScheduledTask]
     visits: list[Visit] = field(default_factory=list)
 
 
-def ask_devices(planner: Planner, patience: float) -> None:
+def ask_devices(planner: Planner, timeout: float) -> None:
     """Wait only so long. A device that has not answered by then is asked again by a run of its own."""
     targets = {spec.target for spec in engine_specs(planner.project)}
     devices = Devices(planner.project, planner.store)  # not the planner's, which a late answer would change
     asking = threading.Thread(target=devices.refresh_all, args=[targets], daemon=True)
     asking.start()
-    asking.join(patience)
+    asking.join(timeout)
 
 
 class Agenda:
@@ -47,7 +69,7 @@ class Agenda:
         """What will not be tried again as it is, and why."""
         self.done: list[str] = []
         """The targets with nothing under way and nothing to come."""
-        self.turns: list[Turn] = []
+        self.next_work: list[TargetWork] = []
         self._planner = planner
         self._history = history
         self._since = since
@@ -62,16 +84,16 @@ class Agenda:
 
     @property
     def is_building(self) -> bool:
-        return bool(self.turns or self._busy - {None})
+        return bool(self.next_work or self._busy - {None})
 
-    def admits(self, chore: ScheduledTask, once: bool = False) -> bool:
+    def admits(self, task: ScheduledTask, once: bool = False) -> bool:
         """Whether work that follows the builds may start. With `once`, not if it has ever succeeded."""
-        if once and any(attempt.outcome == "succeeded" for attempt in self._history.attempts(chore)):
+        if once and any(attempt.outcome == "succeeded" for attempt in self._history.attempts(task)):
             return False
-        if chore.target in self._busy:
-            self.waiting.append(f"{chore} has a run under way")
+        if task.target in self._busy:
+            self.waiting.append(f"{task} has a run under way")
             return False
-        return self._is_time_for(chore, self._setbacks(chore))
+        return self._is_time_for(task, self._failures(task))
 
     def _plan(self, target: str) -> None:
         if target in self._busy:
@@ -79,9 +101,9 @@ class Agenda:
             return
         waiting = len(self.waiting)
         work = self._settled_work(target)
-        turn = self._probe(target, list(work)) if self._must_ask(target) else self._build(target, work)
-        if turn:
-            self.turns.append(turn)
+        next_up = self._probe(target, list(work)) if self._must_ask(target) else self._build(target, work)
+        if next_up:
+            self.next_work.append(next_up)
         elif len(self.waiting) == waiting and not self._must_ask(target):
             self.done.append(target)
 
@@ -104,12 +126,12 @@ class Agenda:
 
     def _to_visit(self, status: EngineStatus) -> list[Step]:
         """What is due and all that follows it, since a step with no asset is only made on the way to one."""
-        doomed: set[Step] = set()
+        blocked: set[Step] = set()
         wanted: list[Step] = []
         for step in with_ancestors(*status.steps) if status.due else ():
             failure, needs = self._planner.standing(step).failure, step.needs.values()
-            if (failure and not failure.passing) or doomed.intersection(needs):
-                doomed.add(step)
+            if (failure and not failure.passing) or blocked.intersection(needs):
+                blocked.add(step)
             elif step in status.due or any(need in wanted for need in needs):
                 wanted.append(step)
         leading_somewhere = with_ancestors(*(step for step in wanted if step in status.steps))
@@ -125,31 +147,33 @@ class Agenda:
             or not known.files.keys() >= set(files_on_target(self._planner.project, target))
         )
 
-    def _probe(self, target: str, wanted_for: list[ScheduledTask]) -> Turn | None:
+    def _probe(self, target: str, wanted_for: list[ScheduledTask]) -> TargetWork | None:
         """A device gets new tries with each tick of the schedule, and whenever there is new work for it."""
         section = self._planner.project.targets[target]
-        chore = ScheduledTask("device", target, digest_of([target, section, wanted_for]))
-        earlier = [attempt for attempt in self._setbacks(chore) if attempt.ended > self._since]
-        return Turn(target, [chore]) if self._is_time_for(chore, earlier) else None
+        task = ScheduledTask("device", target, digest_of([target, section, wanted_for]))
+        earlier = [attempt for attempt in self._failures(task) if attempt.ended > self._since]
+        return TargetWork(target, [task]) if self._is_time_for(task, earlier) else None
 
-    def _build(self, target: str, work: dict[ScheduledTask, list[Visit]]) -> Turn | None:
-        earlier = {chore: self._setbacks(chore) for chore in work}
-        ready = [chore for chore in work if self._is_time_for(chore, earlier[chore])]
+    def _build(self, target: str, work: dict[ScheduledTask, list[Visit]]) -> TargetWork | None:
+        earlier = {task: self._failures(task) for task in work}
+        ready = [task for task in work if self._is_time_for(task, earlier[task])]
         # One model may be what killed a run. Tried one at a time, the others get past it.
-        chosen = [chore for chore in ready if not earlier[chore]]
-        chosen = chosen or sorted(ready, key=lambda chore: len(earlier[chore]))[:1]
-        return Turn(target, chosen, [visit for chore in chosen for visit in work[chore]]) if chosen else None
+        chosen = [task for task in ready if not earlier[task]]
+        chosen = chosen or sorted(ready, key=lambda task: len(earlier[task]))[:1]
+        return (
+            TargetWork(target, chosen, [visit for task in chosen for visit in work[task]]) if chosen else None
+        )
 
-    def _setbacks(self, chore: ScheduledTask) -> list[Attempt]:
-        return setbacks(self._history.attempts(chore), self._since)
+    def _failures(self, task: ScheduledTask) -> list[Attempt]:
+        return recent_failures(self._history.attempts(task), self._since)
 
-    def _is_time_for(self, chore: ScheduledTask, earlier: Sequence[Attempt]) -> bool:
+    def _is_time_for(self, task: ScheduledTask, earlier: Sequence[Attempt]) -> bool:
         when = next_try(earlier)
         if when is None:
             cancelled = earlier[0].outcome == "cancelled"
-            self.left.append(f"{chore} " + ("was cancelled" if cancelled else f"failed {len(earlier)} times"))
+            self.left.append(f"{task} " + ("was cancelled" if cancelled else f"failed {len(earlier)} times"))
         elif when > self._now:
-            self.waiting.append(f"{chore} failed, and is tried again in {when - self._now:.0f} s")
+            self.waiting.append(f"{task} failed, and is tried again in {when - self._now:.0f} s")
         return when is not None and when <= self._now
 
 
@@ -166,3 +190,40 @@ def _inputs_of(target: str, steps: list[Step]) -> str:
         for step in steps
     ]
     return digest_of([target, read])
+
+
+@dataclass(frozen=True)
+class DueDeployment:
+    name: str
+    target: str
+    task: ScheduledTask
+    """Its inputs change with each ledger entry, so its attempts are the runs that died before writing one."""
+
+
+def due_deployments(planner: Planner, now: float) -> Iterator[DueDeployment]:
+    """The releases that `auto_deploy` should deploy, judged from the store without contacting any host."""
+    project, ledger = planner.project, Ledger(planner.store)
+    for name, settings in releases_of(project).items():
+        for target in release_targets(project, settings):
+            if not project.targets[target].auto_deploy:
+                continue
+            with suppress(PlanforgeError):  # not built yet, or stopped by a gate
+                release = draft(planner, ledger, name, target).release.id
+                sites = [ledger.site(place, name) for place in places_of(project, target)]
+                if any(_is_due(site, release, now) for site in sites):
+                    inputs = digest_of([release, [(site.place, len(site.entries)) for site in sites]])
+                    yield DueDeployment(name, target, ScheduledTask(f"deployment of {name}", target, inputs))
+
+
+def _is_due(site: Site, release: str, now: float) -> bool:
+    """A host's attempts come from the ledger, since one run may reach some hosts and miss others."""
+    if site.is_held or (site.live == release and not site.pending):
+        return False
+    latest = takewhile(lambda each: each.release == release and each is not site.last, reversed(site.entries))
+    failures = [
+        Attempt(_OUTCOMES[entry.outcome], datetime.fromisoformat(entry.time).timestamp())
+        for entry in latest
+        if entry.outcome in _OUTCOMES
+    ]
+    when = next_try(failures)
+    return when is not None and when <= now

@@ -11,9 +11,9 @@ from planforge.calibration.methods import choose_ranges
 from planforge.calibration.statistics import Statistics
 from planforge.datasets.loader import Loader
 from planforge.graph.io.files import load, save
-from planforge.runtime.builder.cache_header import version_number
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Calibrate, Network, Profile
+from planforge.runtime.tensorrt.header import version_number
 from planforge.sources.fleet import within_reach
 from planforge.steps import orders
 from planforge.steps.graphs import for_target, prepared_model, sized_model

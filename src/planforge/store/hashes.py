@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 
 from planforge.runtime.files import sha256
-from planforge.store.notes import Notes
+from planforge.store.documents import Notes
 
 # A file written twice within one tick of its file system's clock looks unchanged. FAT's tick is 2 s.
 _CLOCK_TICK_NS = 2_000_000_000

@@ -5,18 +5,19 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from filelock import FileLock
 
 from planforge.runtime.errors import InputError
-from planforge.runtime.files import TEMPORARY_PREFIX, write_atomically
+from planforge.runtime.files import TEMPORARY_PREFIX, replacing, write_atomically
 from planforge.store.blobs import DamagedRecordError, Objects, Records
+from planforge.store.documents import Notes
 from planforge.store.hashes import Hashes
 from planforge.store.manifest import Manifest, Slot
-from planforge.store.notes import Notes
 
 FORMAT = 1
 
@@ -112,21 +113,46 @@ class Store:
     def scratch_root(self) -> Path:
         return self.root / "tmp"
 
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        """Keep `gc` away. It writes nothing, so it suits a backup too."""
-        with self._locked(fcntl.LOCK_SH):
-            yield
+    def reading(self) -> AbstractContextManager[None]:
+        """Hold the store's lock shared, which makes `gc` wait. A read-only store allows this too."""
+        return self._locked(fcntl.LOCK_SH)
 
     @property
     def is_writable(self) -> bool:
         return os.access(self.root, os.W_OK)
 
+    def alone(self) -> AbstractContextManager[None]:
+        """Hold the store's lock exclusively: wait for running steps, and keep new ones from starting."""
+        return self._locked(fcntl.LOCK_EX)
+
     @contextmanager
-    def alone(self) -> Iterator[None]:
-        """Wait for the steps under way, and keep new ones from starting."""
-        with self._locked(fcntl.LOCK_EX):
+    def running(self, run: str) -> Iterator[None]:
+        """Mark a run as alive, with a file lock that the kernel frees however the process ends."""
+        with ExitStack() as held:
+            with suppress(OSError):  # on a full disk, the steps will say so
+                self.create()
+                # Locked before it is named and removed before it is unlocked, so it never looks dead.
+                with replacing(self._run_file(run)) as unnamed:
+                    fcntl.flock(held.enter_context(unnamed.open("w")), fcntl.LOCK_EX)
+                held.callback(self.forget_run, run)
             yield
+
+    def run_state(self, run: str) -> Literal["alive", "dead", "unknown"]:
+        """Whether a run's process was killed. It is unknown just after its start and just before its end."""
+        try:
+            with self._run_file(run).open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                return "dead" if self._run_file(run).exists() else "unknown"
+        except BlockingIOError:
+            return "alive"
+        except OSError:
+            return "unknown"
+
+    def forget_run(self, run: str) -> None:
+        self._run_file(run).unlink(missing_ok=True)
+
+    def _run_file(self, run: str) -> Path:
+        return self.root / "running" / run
 
     def lock(self, name: str) -> FileLock:
         return FileLock(self.root / "locks" / name)

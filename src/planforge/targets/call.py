@@ -29,19 +29,19 @@ class Call:
 
     def attempt(self, link: Link) -> Any:
         """Get the reply and its files. If an earlier attempt got the reply, the job does not run again."""
-        link.send(self._order())
+        link.send(self._envelope())
         outcome = self._follow(link)
         self._done = outcome if isinstance(outcome, wire.Done) else None
         reply = self._collect(self._done.reply, link) if self._done else None
         link.hang_up()
         if isinstance(outcome, wire.Died):
             plugins = bool(codec.find(self._request, Plugin))
-            raise failures.died(self._target, outcome.status, outcome.last_words, plugins)
+            raise failures.died(self._target, outcome.status, outcome.last_output, plugins)
         if isinstance(outcome, wire.Failed):
-            raise wire.Failed(outcome.kind, self._in_our_names(outcome.message)).error()
+            raise wire.Failed(outcome.kind, self._with_local_paths(outcome.message)).error()
         return reply
 
-    def _order(self) -> wire.Envelope:
+    def _envelope(self) -> wire.Envelope:
         connection = self._connection
         return wire.Envelope(
             request=self._done or self._request,
@@ -50,14 +50,14 @@ class Call:
             out=str(self._out) if connection.shares_files else None,
             cache_size=connection.cache_size,
             # On this machine a caller's death closes the pipe, so a silent one is only suspended.
-            patience=connection.silence_timeout if connection.ssh else 0,
+            silence_timeout=connection.silence_timeout if connection.ssh else 0,
         )
 
     def _follow(self, link: Link) -> wire.Done | wire.Failed | wire.Died:
         while True:
             match message := link.receive():
                 case wire.LogRecord():
-                    self._reporter.log(message.level, self._in_our_names(message.message))
+                    self._reporter.log(message.level, self._with_local_paths(message.message))
                 case wire.Progress():
                     self._reporter.progress(message.task, message.done, message.total)
                 case wire.Want():
@@ -103,7 +103,7 @@ class Call:
             transfer.take(link, file, path, self._reporter)
         return path
 
-    def _in_our_names(self, text: str) -> str:
+    def _with_local_paths(self, text: str) -> str:
         """A digest in the device's cache means nothing to the reader."""
         for digest, (path, _) in self._sources.items():
             if digest in text:

@@ -9,8 +9,7 @@ from typing import Any
 from planforge.runtime.device.stamp import Dependencies, Stamp, Survey, stamp
 from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.messages import Device
-from planforge.store.documents import digest_of, plain, typed
-from planforge.store.notes import Notes
+from planforge.store.documents import Notes, digest_of, plain, typed
 from planforge.targets import shell
 from planforge.targets.link import worker_code
 from planforge.targets.settings import Connection

@@ -12,7 +12,7 @@ CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.
 CANNOT_RUN = (126, 127)
 
 
-def died(target: str, status: int, last_words: str, plugins: bool = False) -> PlanforgeError:
+def died(target: str, status: int, last_output: str, plugins: bool = False) -> PlanforgeError:
     """`status` is an exit status or a negated signal. Shells and containers report a signal as 128 + n."""
     number = -status if status < 0 else status - 128
     if number == signal.SIGKILL:
@@ -29,13 +29,13 @@ def died(target: str, status: int, last_words: str, plugins: bool = False) -> Pl
         )
         return CrashError(
             f"The worker of target {target} crashed with {signal.Signals(number).name} in native code: "
-            f"{suspect}, and that `planforge doctor` passes.{_quoted(last_words)}"
+            f"{suspect}, and that `planforge doctor` passes.{_quoted(last_output)}"
         )
     elif 0 < number < signal.NSIG:
         reason = f"was stopped by signal {number} ({signal.strsignal(number)}). Try again."
     else:
         reason = f"ended with status {status} before it answered."
-    return PlanforgeError(f"The worker of target {target} {reason}{_quoted(last_words)}")
+    return PlanforgeError(f"The worker of target {target} {reason}{_quoted(last_output)}")
 
 
 def ended(target: str, connection: Connection, status: int, stderr: str) -> PlanforgeError:

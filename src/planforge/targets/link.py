@@ -72,7 +72,7 @@ class Link:
 
     def receive(self) -> Any:
         try:
-            while isinstance(message := wire.unpack(self._stream), wire.Beat):
+            while isinstance(message := wire.unpack(self._stream), wire.Heartbeat):
                 pass
         except ValueError as error:
             raise PlanforgeError(
@@ -143,8 +143,8 @@ class Link:
         if self._limit and time.monotonic() > self._limit[0]:
             raise self._limit[1]
         if time.monotonic() >= self._next_beat:
-            self._next_beat = time.monotonic() + wire.BEAT_SECONDS
-            self._pipes.post(wire.pack(wire.Beat()))
+            self._next_beat = time.monotonic() + wire.HEARTBEAT_SECONDS
+            self._pipes.post(wire.pack(wire.Heartbeat()))
 
     def _why_it_ended(self) -> PlanforgeError:
         status = self._pipes.wait()

@@ -24,7 +24,7 @@ class Silence(Exception):
 class Pipes(io.RawIOBase):
     """Starts the command. While a read or write waits, `on_tick` is called often, and may raise."""
 
-    def __init__(self, command: Command, patience: float, on_tick: Callable[[], None]) -> None:
+    def __init__(self, command: Command, silence_timeout: float, on_tick: Callable[[], None]) -> None:
         # A file, since a shared ssh connection can outlive this process and would hold a pipe open.
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         try:
@@ -43,7 +43,7 @@ class Pipes(io.RawIOBase):
         self._stdin = cast(io.FileIO, self._process.stdin)
         self._stdout = cast(io.FileIO, self._process.stdout)
         os.set_blocking(self._stdin.fileno(), False)
-        self._patience, self._on_tick = patience, on_tick
+        self._silence_timeout, self._on_tick = silence_timeout, on_tick
         self._incoming, self._outgoing = bytearray(), bytearray(command.stdin)
         self._ended = False
         self._heard = time.monotonic()
@@ -101,7 +101,7 @@ class Pipes(io.RawIOBase):
                 self._write()
             if self._stdout in ready:
                 self._read()
-            elif time.monotonic() - self._heard > self._patience:
+            elif time.monotonic() - self._heard > self._silence_timeout:
                 raise Silence
 
     def _read(self) -> None:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from planforge.runtime.cuda import gpus
+from planforge.runtime.cuda import driver
 from planforge.runtime.device import host
 from planforge.runtime.tensorrt import compat, plugins
 from tests.support.standin import cuda
@@ -113,7 +113,7 @@ def on(*versions):
 
 def forget_runtime():
     compat.load.cache_clear()
-    gpus.open_gpu.cache_clear()
+    driver.open_gpu.cache_clear()
 
 
 def install(version, monkeypatch, root):

@@ -1,12 +1,11 @@
 """Deploying and rolling back: the same checks and the same switch, host by host."""
 
+import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
-
-from pydantic import ValidationError
 
 from planforge.planning.planner import Planner
 from planforge.planning.watcher import NOBODY, Watcher
@@ -14,13 +13,21 @@ from planforge.releases.catalogue import Place, places_of, releases_of, require_
 from planforge.releases.deploy.compatibility import interface_changes, why_unloadable
 from planforge.releases.gates import GateError, require_shippable
 from planforge.releases.ledger import Entry, Event, Ledger, Site
-from planforge.releases.release import Release, reader
-from planforge.runtime.deploy.deployment import CURRENT, Inspect, Needs, Placement, Stage, Switch, TryLoading
+from planforge.releases.release import Release
+from planforge.runtime.deploy.deployment import (
+    CURRENT,
+    HostState,
+    Inspect,
+    Placement,
+    Stage,
+    Switch,
+    TryLoading,
+)
 from planforge.runtime.errors import InputError, PlanforgeError, UnreachableError
 from planforge.runtime.messages import Probe
 from planforge.sources.fleet import require_within_reach
 from planforge.store.blobs import DamagedRecordError
-from planforge.store.documents import digest_of
+from planforge.store.documents import digest_of, typed
 from planforge.targets.worker import Worker
 
 Result = Literal["deployed", "rolled_back", "unchanged", "held", "failed", "unreachable"]
@@ -68,7 +75,7 @@ def deploy(
     planner: Planner, release: Release, request: DeployRequest, watcher: Watcher = NOBODY
 ) -> list[Delivery]:
     """`release` comes from `publish` or `resolve`, which hold it to its gates."""
-    return _visit_all(planner, request, watcher, lambda visit: visit.deploy(release))
+    return _on_each_host(planner, request, watcher, lambda rollout: rollout.deploy(release))
 
 
 def roll_back(
@@ -76,7 +83,7 @@ def roll_back(
 ) -> list[Delivery]:
     """Take each host to the earlier release whose ID starts with `to`, or else off the latest release.
 
-    Hosts that are not on that one are left alone: those beside a canary, and those that a first try reached.
+    Hosts that are not on that one are left run: those beside a canary, and those that a first try reached.
     """
     ledger = Ledger(planner.store)
     names = {*releases_of(planner.project), *(site.name for site in ledger.sites)}
@@ -84,7 +91,7 @@ def roll_back(
     wanted = None if to is None else ledger.find(request.name, to).id
     places = places_of(planner.project, request.target, request.hosts)
     latest = None if wanted else _latest([ledger.site(place, request.name) for place in places])
-    return _visit_all(planner, request, watcher, lambda visit: visit.roll_back(wanted, latest))
+    return _on_each_host(planner, request, watcher, lambda rollout: rollout.roll_back(wanted, latest))
 
 
 def _latest(sites: Sequence[Site]) -> str | None:
@@ -110,25 +117,25 @@ def worker_at(planner: Planner, target: str, place: Place, watcher: Watcher = NO
     return planner.devices.worker(target, watcher.reporter(place.host or target)).on(place.host)
 
 
-def _visit_all(
-    planner: Planner, request: DeployRequest, watcher: Watcher, act: Callable[["_Visit"], Delivery]
+def _on_each_host(
+    planner: Planner, request: DeployRequest, watcher: Watcher, act: Callable[["_HostRollout"], Delivery]
 ) -> list[Delivery]:
     places = places_of(planner.project, request.target, request.hosts)
-    visits = [
-        _Visit(planner, request, place, worker_at(planner, request.target, place, watcher))
+    rollouts = [
+        _HostRollout(planner, request, place, worker_at(planner, request.target, place, watcher))
         for place in places
     ]
     planner.store.create()
     with planner.store.scratch(), ThreadPoolExecutor(HOSTS_AT_ONCE) as pool:
         try:
-            return list(pool.map(lambda visit: visit.alone(act), visits))
+            return list(pool.map(lambda rollout: rollout.run(act), rollouts))
         except BaseException:  # Ctrl-C reaches only this thread
-            for visit in visits:
-                visit.worker.cancel()
+            for rollout in rollouts:
+                rollout.worker.cancel()
             raise
 
 
-class _Visit:
+class _HostRollout:
     """One host's part of a deployment or a rollback."""
 
     def __init__(self, planner: Planner, request: DeployRequest, place: Place, worker: Worker) -> None:
@@ -138,7 +145,7 @@ class _Visit:
         self._path = place.path(planner.project, request.name)
         self._entry: Entry | None = None
 
-    def alone(self, act: Callable[["_Visit"], Delivery]) -> Delivery:
+    def run(self, act: Callable[["_HostRollout"], Delivery]) -> Delivery:
         """A failure is this host's own: the others go on."""
         with self._planner.store.lock(f"deploy-{digest_of([self._place, self._request.name])}"):
             try:
@@ -152,7 +159,7 @@ class _Visit:
 
     def deploy(self, release: Release) -> Delivery:
         pinned = self._request.by_hand and self._ledger.ids(release.name, release.target)[-1:] != [release.id]
-        entry = self._entry = replace(self._intent("deploy", release.id), pinned=pinned)
+        entry = self._entry = replace(self._started("deploy", release.id), pinned=pinned)
         self._settle_pending()
         if self._site.is_held and not self._request.by_hand:
             return self._delivery(
@@ -173,7 +180,7 @@ class _Visit:
         live = self._site.live
         if live == wanted if wanted else live != latest:
             if live and not self._site.is_held:  # or `auto_deploy` would bring it what was just undone
-                self._ledger.append(replace(self._intent("rollback", live), outcome="done"))
+                self._ledger.append(replace(self._started("rollback", live), outcome="done"))
             return self._delivery("unchanged", live)
         earlier = self._site.stack[:-1]
         if not earlier or wanted not in (None, *earlier):
@@ -182,7 +189,7 @@ class _Visit:
                 f"See `planforge history {self._request.name}`."
             )
         release = self._ledger.release(wanted or earlier[-1])
-        entry = self._entry = self._intent("rollback", release.id)
+        entry = self._entry = self._started("rollback", release.id)
         try:
             require_shippable(self._planner, release, self._request.target)
         except GateError as error:
@@ -198,7 +205,7 @@ class _Visit:
     def _site(self) -> Site:
         return self._ledger.site(self._place, self._request.name)
 
-    def _intent(self, event: Event, release: str) -> Entry:
+    def _started(self, event: Event, release: str) -> Entry:
         request, place = self._request, self._place
         return Entry(
             event,
@@ -233,26 +240,26 @@ class _Visit:
             )
         placement = Placement(self._path, release.id, release.files)
         plugins = (plugin for member in release.models.values() for plugin in member.plugins)
-        needs = self.worker.ask(
+        state = self.worker.ask(
             Inspect(placement, {each.library: each.sha256 for each in plugins if each.on_target})
         )
         site = self._site
-        if needs.live == site.live == release.id and not needs.lacking and site.is_held == entry.holds:
-            return self._delivery("unchanged", needs.live)
-        self._require_same_interface(needs, release)
-        if needs.lacking:
-            self._stage(release, placement, needs.lacking)
+        if state.live == site.live == release.id and not state.lacking and site.is_held == entry.holds:
+            return self._delivery("unchanged", state.live)
+        self._require_same_interface(state, release)
+        if state.lacking:
+            self._stage(release, placement, state.lacking)
         if device.gpu:
             self.worker.ask(TryLoading(placement, tuple(release.models)))
         self._ledger.append(entry)
         done = replace(entry, outcome="done")
         kept = site.after(done).kept(self._planner.project.targets[self._request.target].keep_releases)
-        self.worker.ask(Switch(placement, tuple({*kept, *filter(None, [needs.live])})))
+        self.worker.ask(Switch(placement, tuple({*kept, *filter(None, [state.live])})))
         self._ledger.append(done)
-        return self._delivery("deployed" if entry.event == "deploy" else "rolled_back", needs.live)
+        return self._delivery("deployed" if entry.event == "deploy" else "rolled_back", state.live)
 
-    def _require_same_interface(self, needs: Needs, release: Release) -> None:
-        if not (live := self._live_release(needs)):
+    def _require_same_interface(self, state: HostState, release: Release) -> None:
+        if not (live := self._live_release(state)):
             return
         if (changes := list(interface_changes(live, release))) and not self._request.allow_io_change:
             raise GateError(
@@ -263,12 +270,12 @@ class _Visit:
             if live.models[model].preprocessing != release.models[model].preprocessing:
                 self.worker.reporter.log("warning", f"{model} has new preprocessing; see its release.json")
 
-    def _live_release(self, needs: Needs) -> Release | None:
+    def _live_release(self, state: HostState) -> Release | None:
         """Another store may have deployed it, in which case the host's own copy of its record must do."""
         with suppress(DamagedRecordError):
-            return self._ledger.release(needs.live) if needs.live else None
-        with suppress(ValidationError):
-            return reader().validate_json(needs.live_record or b"")
+            return self._ledger.release(state.live) if state.live else None
+        with suppress(ValueError):
+            return typed(Release, json.loads(state.live_record or b""))
         return None
 
     def _stage(self, release: Release, placement: Placement, lacking: Sequence[str]) -> None:

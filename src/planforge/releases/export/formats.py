@@ -9,7 +9,7 @@ from planforge.planning.planner import Planner
 from planforge.releases.export import triton
 from planforge.releases.export.caches import JudgedCache, current_caches, released_caches
 from planforge.releases.publish import resolve
-from planforge.releases.release import PAPERS, Release
+from planforge.releases.release import PROVENANCE_FILES, Release
 from planforge.runtime.deploy.deployment import RELEASES, inside
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import write_atomically
@@ -55,7 +55,7 @@ def export(
             return _as_triton(planner.store, release, out)
         return Exported(
             str(release),
-            [_copy(planner.store, release, name, inside(out, name)) for name in _papers_last(release)],
+            [_copy(planner.store, release, name, inside(out, name)) for name in _provenance_last(release)],
         )
 
 
@@ -66,8 +66,8 @@ def _require_own_folder(store: Store, out: Path) -> None:
         raise InputError(f"{out} is inside the store or a deployed release. Give --out another folder.")
 
 
-def _papers_last(release: Release) -> list[str]:
-    return sorted(release.files, key=PAPERS.__contains__)
+def _provenance_last(release: Release) -> list[str]:
+    return sorted(release.files, key=PROVENANCE_FILES.__contains__)
 
 
 def _copy(store: Store, release: Release, name: str, destination: Path) -> Path:

@@ -48,36 +48,36 @@ def _require_dla(layers: tuple[Layer, ...], log: Log) -> None:
 def _write_plan(request: Build, toolkit: Toolkit) -> tuple[Built, set[str]]:
     """The builder and the weights are let go on return, which matters where memory is shared with the GPU."""
     trt, out = toolkit.trt, toolkit.job.out
-    draft = parse(toolkit, request.network, request.options, request.typing.strong)
-    apply_typing(draft, request.typing, request.options)
-    timings, warm = (None, False) if trt.is_rtx else _attach_timing_cache(draft, request.timing_cache)
-    built = Built(out / "model.engine", None, warm, 0.0, draft.inputs, draft.outputs)
-    built.engine.write_bytes(_run_builder(draft, request))
+    parsed = parse(toolkit, request.network, request.options, request.typing.strong)
+    apply_typing(parsed, request.typing, request.options)
+    timings, warm = (None, False) if trt.is_rtx else _attach_timing_cache(parsed, request.timing_cache)
+    built = Built(out / "model.engine", None, warm, 0.0, parsed.inputs, parsed.outputs)
+    built.engine.write_bytes(_run_builder(parsed, request))
     if timings is not None:
         built = _with_cache(built, bytes(timings.serialize()))
-    return built, {layer.name for layer in draft.layers}
+    return built, {layer.name for layer in parsed.layers}
 
 
-def _run_builder(draft: ParsedNetwork, request: Build) -> Any:
-    api, reporter = draft.toolkit.trt.api, draft.toolkit.job.reporter
+def _run_builder(parsed: ParsedNetwork, request: Build) -> Any:
+    api, reporter = parsed.toolkit.trt.api, parsed.toolkit.job.reporter
     path = request.calibration_cache
-    ranges = CacheSource(draft, path, request.typing.strong) if path else None
+    ranges = CacheSource(parsed, path, request.typing.strong) if path else None
     if hasattr(api, "IProgressMonitor"):
         monitor = progress_monitor(api, reporter, stop=lambda: bool(ranges and ranges.error))
-        draft.config.progress_monitor = monitor
+        parsed.config.progress_monitor = monitor
     reporter.progress("Building", 0, None)
-    plan = draft.try_build()
+    plan = parsed.try_build()
     if ranges:
         ranges.raise_error()
     if plan is None:
-        raise draft.failure("build the engine")
+        raise parsed.failure("build the engine")
     reporter.progress("Building", 1, 1)
     return plan
 
 
-def _attach_timing_cache(draft: ParsedNetwork, path: Path | None) -> tuple[Any, bool]:
+def _attach_timing_cache(parsed: ParsedNetwork, path: Path | None) -> tuple[Any, bool]:
     """The cache, which must stay alive through the build, and whether it holds earlier timings."""
-    config, log = draft.config, draft.toolkit.trt.log
+    config, log = parsed.config, parsed.toolkit.trt.log
     if path:
         content = path.read_bytes() if path.is_file() else b""
         with log.muted():
@@ -103,11 +103,11 @@ def _is_whole(config: Any, cache: Any, content: bytes) -> bool:
 def _inspect(request: Build, toolkit: Toolkit, gpu: Gpu, built: Built, node_names: set[str]) -> Built:
     """Load the engine, which proves that it loads, and read back what the builder made of the graph."""
     plan = Plan(built.engine, request.network.plugins, request.timing_cache, request.options.dla_core)
-    with closing(LoadedEngine(toolkit.trt, gpu, plan)) as program:
+    with closing(LoadedEngine(toolkit.trt, gpu, plan)) as loaded:
         if toolkit.trt.is_rtx:
-            program.create_context()  # this compiles its kernels
-            built = replace(_with_cache(built, program.runtime_cache()), warm=program.warm)
-        return replace(built, layers=read_layers(program.layer_information(), node_names))
+            loaded.create_context()  # this compiles its kernels
+            built = replace(_with_cache(built, loaded.runtime_cache()), warm=loaded.warm)
+        return replace(built, layers=read_layers(loaded.layer_information(), node_names))
 
 
 def _with_cache(built: Built, content: bytes | None) -> Built:

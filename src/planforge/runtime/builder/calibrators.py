@@ -8,13 +8,13 @@ from typing import Any, Iterable, Iterator
 
 import numpy as np
 
-from planforge.runtime.builder.cache_header import version_number
 from planforge.runtime.builder.network import ParsedNetwork, parse
-from planforge.runtime.cuda.driver import Holdings
+from planforge.runtime.cuda.driver import GpuResources
 from planforge.runtime.errors import InputError
 from planforge.runtime.inference.arrays import repeat_to
 from planforge.runtime.messages import Calibrate, Shape, TensorSpec
 from planforge.runtime.samples import Feed, read_samples
+from planforge.runtime.tensorrt.header import version_number
 from planforge.runtime.tensorrt.logs import progress_monitor
 from planforge.runtime.tensorrt.tensors import show_shape
 from planforge.runtime.tensorrt.toolkit import Toolkit
@@ -36,8 +36,8 @@ class _Source:
         if self.error:
             raise self.error
 
-    def attach(self, draft: ParsedNetwork, minmax: bool = False) -> None:
-        api, source = draft.toolkit.trt.api, self
+    def attach(self, parsed: ParsedNetwork, minmax: bool = False) -> None:
+        api, source = parsed.toolkit.trt.api, self
 
         class Calibrator(api.IInt8MinMaxCalibrator if minmax else api.IInt8EntropyCalibrator2):  # type: ignore[misc]
             def get_batch_size(self) -> int:
@@ -57,8 +57,8 @@ class _Source:
                 source.finish(bytes(cache))
 
         self._calibrator = Calibrator()
-        draft.config.set_flag(api.BuilderFlag.INT8)
-        draft.config.int8_calibrator = self._calibrator
+        parsed.config.set_flag(api.BuilderFlag.INT8)
+        parsed.config.int8_calibrator = self._calibrator
 
 
 def _require_calibrators(toolkit: Toolkit, strong: bool = False) -> None:
@@ -72,19 +72,19 @@ def _require_calibrators(toolkit: Toolkit, strong: bool = False) -> None:
 class CacheSource(_Source):
     """Ranges from a cache. A request for a batch means that TensorRT has set the cache aside."""
 
-    def __init__(self, draft: ParsedNetwork, path: Path, strong: bool) -> None:
-        _require_calibrators(draft.toolkit, strong)
+    def __init__(self, parsed: ParsedNetwork, path: Path, strong: bool) -> None:
+        _require_calibrators(parsed.toolkit, strong)
         if not path.is_file():
             raise InputError(f"There is no calibration cache at {path}.")
         self.cache = path.read_bytes()
         self._header = self.cache.partition(b"\n")[0][:80].decode(errors="replace").strip()
-        self._reader = str(draft.toolkit.trt)
-        if not self._header.startswith(f"TRT-{version_number(draft.toolkit.trt.version)}-"):
+        self._reader = str(parsed.toolkit.trt)
+        if not self._header.startswith(f"TRT-{version_number(parsed.toolkit.trt.version)}-"):
             raise InputError(  # it does not always say so by asking for a batch
                 f"The calibration cache is headed {self._header!r}, and {self._reader} reads only one with "
                 "its own version there. Export one for this target."
             )
-        self.attach(draft, minmax="MinMax" in self._header)
+        self.attach(parsed, minmax="MinMax" in self._header)
 
     def next_batch(self, names: list[str]) -> list[int] | None:
         raise InputError(
@@ -95,15 +95,15 @@ class CacheSource(_Source):
 
 class _SampleSource(_Source):
     def __init__(
-        self, draft: ParsedNetwork, feeds: Iterable[Feed], shapes: dict[str, Shape], holdings: Holdings
+        self, parsed: ParsedNetwork, feeds: Iterable[Feed], shapes: dict[str, Shape], resources: GpuResources
     ) -> None:
         self.result: bytes | None = None
         self.count = 0
-        self._toolkit, self._gpu = draft.toolkit, holdings.gpu
+        self._toolkit, self._gpu = parsed.toolkit, resources.gpu
         self._feeds = iter(feeds)
-        self._stream = holdings.stream()
-        self._arrays = {spec.name: np.empty(shapes[spec.name], spec.dtype) for spec in draft.inputs}
-        self._pointers = {name: holdings.memory(array.nbytes) for name, array in self._arrays.items()}
+        self._stream = resources.stream()
+        self._arrays = {spec.name: np.empty(shapes[spec.name], spec.dtype) for spec in parsed.inputs}
+        self._pointers = {name: resources.memory(array.nbytes) for name, array in self._arrays.items()}
 
     def next_batch(self, names: list[str]) -> list[int] | None:
         feed = next(self._feeds, None)
@@ -135,34 +135,34 @@ class _SampleSource(_Source):
 
 def calibrate(request: Calibrate, toolkit: Toolkit) -> Path:
     _require_calibrators(toolkit)
-    draft = parse(toolkit, request.network, request.options, strong=False)
-    shapes = _calibration_shapes(draft.inputs, request.samples)
-    if any(spec.shape != shapes[spec.name] for spec in draft.inputs):
+    parsed = parse(toolkit, request.network, request.options, strong=False)
+    shapes = _calibration_shapes(parsed.inputs, request.samples)
+    if any(spec.shape != shapes[spec.name] for spec in parsed.inputs):
         first = request.network.profiles[0]
-        profile = draft.create_profile(
+        profile = parsed.create_profile(
             {name: replace(first[name], min=shape, opt=shape, max=shape) for name, shape in shapes.items()}
         )
-        draft.config.set_calibration_profile(profile)
+        parsed.config.set_calibration_profile(profile)
     # Before fusion every tensor gets a range, so the cache also serves builds that fuse differently.
-    draft.config.set_quantization_flag(toolkit.trt.api.QuantizationFlag.CALIBRATE_BEFORE_FUSION)
-    with Holdings(toolkit.require_gpu("calibrate")) as holdings:
-        source = _SampleSource(draft, _checked(draft.inputs, request.samples), shapes, holdings)
-        source.attach(draft)
-        _build_until_calibrated(draft, source)
+    parsed.config.set_quantization_flag(toolkit.trt.api.QuantizationFlag.CALIBRATE_BEFORE_FUSION)
+    with GpuResources(toolkit.require_gpu("calibrate")) as resources:
+        source = _SampleSource(parsed, _checked(parsed.inputs, request.samples), shapes, resources)
+        source.attach(parsed)
+        _build_until_calibrated(parsed, source)
     source.raise_error()
     if source.result is None or not source.count:
-        raise draft.failure("calibrate the model")
+        raise parsed.failure("calibrate the model")
     toolkit.job.reporter.progress("Calibrating", source.count, source.count)
     path = toolkit.job.out / "calibration.cache"
     path.write_bytes(source.result)
     return path
 
 
-def _build_until_calibrated(draft: ParsedNetwork, source: _SampleSource) -> None:
+def _build_until_calibrated(parsed: ParsedNetwork, source: _SampleSource) -> None:
     """Calibration is the first phase of a build. The search for kernels that follows is called off."""
-    api, config = draft.toolkit.trt.api, draft.config
+    api, config = parsed.toolkit.trt.api, parsed.config
     if hasattr(api, "IProgressMonitor"):
-        config.progress_monitor = stopper = progress_monitor(api, draft.toolkit.job.reporter, source.is_over)
+        config.progress_monitor = stopper = progress_monitor(api, parsed.toolkit.job.reporter, source.is_over)
     else:
 
         class Selector(api.IAlgorithmSelector):  # type: ignore[misc,name-defined]
@@ -175,7 +175,7 @@ def _build_until_calibrated(draft: ParsedNetwork, source: _SampleSource) -> None
         config.algorithm_selector = stopper = Selector()
         config.set_flag(api.BuilderFlag.REJECT_EMPTY_ALGORITHMS)
         config.set_flag(api.BuilderFlag.DISABLE_TIMING_CACHE)
-    draft.try_build()
+    parsed.try_build()
     del stopper  # alive until here: TensorRT holds only a pointer
 
 

@@ -101,15 +101,15 @@ def parse(toolkit: Toolkit, source: Network, options: BuilderOptions, strong: bo
         trt.set_parser_flag(parser, "NATIVE_INSTANCENORM")
     if options.dla_core is not None:
         trt.set_parser_flag(parser, "ADJUST_FOR_DLA")
-    draft = ParsedNetwork(toolkit, builder, network, config, parser)
-    _read_graph(draft, source)
-    _refuse_unbuildable(draft)
-    _add_profiles(draft, source.profiles)
-    return draft
+    parsed = ParsedNetwork(toolkit, builder, network, config, parser)
+    _read_graph(parsed, source)
+    _refuse_unbuildable(parsed)
+    _add_profiles(parsed, source.profiles)
+    return parsed
 
 
-def _read_graph(draft: ParsedNetwork, source: Network) -> None:
-    trt, parser, path = draft.toolkit.trt, draft.parser, source.graph.onnx
+def _read_graph(parsed: ParsedNetwork, source: Network) -> None:
+    trt, parser, path = parsed.toolkit.trt, parsed.parser, source.graph.onnx
     if not path.is_file():
         raise InputError(f"There is no ONNX file at {path}.")
     if parser.parse_from_file(str(path)):
@@ -140,9 +140,9 @@ def _refuse_sized_by_data(trt: TensorRT, nodes: list[str]) -> None:
         )
 
 
-def _refuse_unbuildable(draft: ParsedNetwork) -> None:
-    trt = draft.toolkit.trt
-    layers = (layer for layer in draft.layers if layer.type.name in trt.unbuildable)
+def _refuse_unbuildable(parsed: ParsedNetwork) -> None:
+    trt = parsed.toolkit.trt
+    layers = (layer for layer in parsed.layers if layer.type.name in trt.unbuildable)
     _refuse_sized_by_data(
         trt, [f"node {node_of(trt, layer)!r} ({trt.unbuildable[layer.type.name]})" for layer in layers]
     )
@@ -158,16 +158,16 @@ def _values_of(name: str, ranges: Profile) -> ShapeRange:
     return values
 
 
-def _add_profiles(draft: ParsedNetwork, profiles: tuple[Profile, ...]) -> None:
+def _add_profiles(parsed: ParsedNetwork, profiles: tuple[Profile, ...]) -> None:
     """Even a static network gets one: 8.5 asks for it where an output's size depends on the data."""
-    names = [spec.name for spec in draft.inputs]
+    names = [spec.name for spec in parsed.inputs]
     for ranges in profiles or ({},):
         if unknown := sorted(set(ranges) - set(names)):
             raise InputError(
                 f"A profile names {', '.join(unknown)}, but the model's inputs are {', '.join(names)}."
             )
-        if draft.config.add_optimization_profile(draft.create_profile(ranges)) < 0:
-            raise draft.failure("take the profile")
+        if parsed.config.add_optimization_profile(parsed.create_profile(ranges)) < 0:
+            raise parsed.failure("take the profile")
 
 
 def _range_of(spec: TensorSpec, ranges: Profile) -> ShapeRange:

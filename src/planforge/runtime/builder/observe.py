@@ -14,7 +14,7 @@ import numpy as np
 
 from planforge.runtime.builder.histogram import BINS, Histogram, write_histograms
 from planforge.runtime.builder.network import ParsedNetwork, parse
-from planforge.runtime.cuda.driver import Grid, Holdings
+from planforge.runtime.cuda.driver import GpuResources, Grid
 from planforge.runtime.inference.buffers import Buffer
 from planforge.runtime.inference.engine import Engine
 from planforge.runtime.messages import Observe, Plan, Shape
@@ -51,8 +51,8 @@ def observe(request: Observe, toolkit: Toolkit) -> Path:
     build_observer(request, toolkit, plan.engine)
     totals: dict[str, Histogram] = defaultdict(Histogram)
     done = 0
-    with Holdings(gpu) as holdings, closing(Engine(plan, job.device, max_graphs=0)) as engine:
-        observer = _Observer(engine, holdings)
+    with GpuResources(gpu) as resources, closing(Engine(plan, job.device, max_graphs=0)) as engine:
+        observer = _Observer(engine, resources)
         for done, feed in enumerate(read_samples(request.samples), 1):
             for name, histogram in observer.measure(feed).items():
                 totals[name] += histogram
@@ -67,21 +67,21 @@ def observe(request: Observe, toolkit: Toolkit) -> Path:
 def build_observer(request: Observe, toolkit: Toolkit, path: Path) -> None:
     """An engine with the tensors as its outputs."""
     trt = toolkit.trt
-    draft = parse(toolkit, request.network, request.options, strong=not trt.weak_typing)
-    inner = _inner_floats(draft, request.tensors)
-    types = {*(spec.dtype for spec in draft.inputs + draft.outputs), *(dtype_name(t.dtype) for t in inner)}
+    parsed = parse(toolkit, request.network, request.options, strong=not trt.weak_typing)
+    inner = _inner_floats(parsed, request.tensors)
+    types = {*(spec.dtype for spec in parsed.inputs + parsed.outputs), *(dtype_name(t.dtype) for t in inner)}
     if trt.weak_typing and "float16" in types:  # a model that was exported in FP16 does not build without
-        draft.config.set_flag(trt.api.BuilderFlag.FP16)
+        parsed.config.set_flag(trt.api.BuilderFlag.FP16)
     for tensor in inner:
-        draft.network.mark_output(tensor)
+        parsed.network.mark_output(tensor)
     toolkit.job.reporter.progress("Building", 0, None)
-    path.write_bytes(draft.build())
+    path.write_bytes(parsed.build())
     toolkit.job.reporter.progress("Building", 1, 1)
 
 
-def _inner_floats(draft: ParsedNetwork, names: Iterable[str]) -> list[Any]:
-    made = (layer.get_output(index) for layer in draft.layers for index in range(layer.num_outputs))
-    returned = {spec.name for spec in draft.outputs}
+def _inner_floats(parsed: ParsedNetwork, names: Iterable[str]) -> list[Any]:
+    made = (layer.get_output(index) for layer in parsed.layers for index in range(layer.num_outputs))
+    returned = {spec.name for spec in parsed.outputs}
     by_name = {tensor.name: tensor for tensor in made if tensor is not None and tensor.name not in returned}
     return [
         tensor
@@ -92,14 +92,14 @@ def _inner_floats(draft: ParsedNetwork, names: Iterable[str]) -> list[Any]:
 
 
 class _Observer:
-    def __init__(self, engine: Engine, holdings: Holdings) -> None:
-        self._engine, self._gpu, self._stream = engine, holdings.gpu, holdings.stream()
+    def __init__(self, engine: Engine, resources: GpuResources) -> None:
+        self._engine, self._gpu, self._stream = engine, resources.gpu, resources.stream()
         specs = (*engine.inputs, *engine.outputs)
         self._dtypes = {spec.name: np.dtype(spec.dtype) for spec in specs if spec.dtype in _FLOATS}
         self._buffers = {name: Buffer(self._gpu, dtype) for name, dtype in self._dtypes.items()}
         self._table, self._results = (Buffer(self._gpu, np.dtype(dtype)) for dtype in (np.uint64, np.uint32))
         for buffer in (*self._buffers.values(), self._table, self._results):
-            holdings.callback(buffer.close)
+            resources.callback(buffer.close)
         ptx = pkgutil.get_data("planforge.runtime.builder", "observe.ptx") or b""
         self._kernels = [self._gpu.load_kernel(ptx, name) for name in _KERNELS]
 

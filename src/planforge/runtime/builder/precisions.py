@@ -14,21 +14,21 @@ _UNNAMED = "(Unnamed Layer*"
 _NO_ARITHMETIC = {"SHAPE", "QUANTIZE", "DEQUANTIZE", "ASSERTION", "CONDITION", "TRIP_LIMIT"}
 
 
-def apply_typing(draft: ParsedNetwork, typing: Typing, options: BuilderOptions) -> None:
+def apply_typing(parsed: ParsedNetwork, typing: Typing, options: BuilderOptions) -> None:
     if typing.strong:
-        if draft.toolkit.trt.is_rtx and not draft.config.num_compute_capabilities:
-            _leave_out_gpus_without_fp8(draft)
+        if parsed.toolkit.trt.is_rtx and not parsed.config.num_compute_capabilities:
+            _leave_out_gpus_without_fp8(parsed)
         return
-    trt, gpu = draft.toolkit.trt, draft.toolkit.require_gpu("build with precision flags")
+    trt, gpu = parsed.toolkit.trt, parsed.toolkit.require_gpu("build with precision flags")
     offered = trt.precisions(gpu.card.capability)
     for flag in typing.flags:
         if flag not in offered:
             raise InputError(f"{trt} has no {flag} on the {gpu.card.name}. Choose from {', '.join(offered)}.")
-        draft.config.set_flag(trt.member("BuilderFlag", flag))
+        parsed.config.set_flag(trt.member("BuilderFlag", flag))
     if options.dla_core is not None and not {"fp16", "int8"} & set(typing.flags):
         raise InputError("The DLA computes only in FP16 and INT8. Choose one of them, or remove `dla_core`.")
     if typing.flags and (typing.fp32_nodes or typing.fp16_nodes):
-        _pin(draft, typing)
+        _pin(parsed, typing)
 
 
 def warn_of_lost_pins(typing: Typing, layers: Iterable[Layer], log: Log) -> None:
@@ -43,22 +43,22 @@ def warn_of_lost_pins(typing: Typing, layers: Iterable[Layer], log: Log) -> None
         )
 
 
-def _leave_out_gpus_without_fp8(draft: ParsedNetwork) -> None:
+def _leave_out_gpus_without_fp8(parsed: ParsedNetwork) -> None:
     """By default TensorRT-RTX builds for every GPU since Ampere, and fails if one of them lacks a type."""
-    trt = draft.toolkit.trt
-    if any(tensor.dtype.name == "FP8" for layer in draft.layers for tensor in _outputs(layer)):
+    trt = parsed.toolkit.trt
+    if any(tensor.dtype.name == "FP8" for layer in parsed.layers for tensor in _outputs(layer)):
         able = [name for name in trt.rtx_capabilities() if float(name) >= 8.9]
-        target_capabilities(trt, draft.config, able)
+        target_capabilities(trt, parsed.config, able)
         trt.log.warn(f"FP8 limits this engine to compute capability {', '.join(able)}.")
 
 
-def _pin(draft: ParsedNetwork, typing: Typing) -> None:
-    api = draft.toolkit.trt.api
+def _pin(parsed: ParsedNetwork, typing: Typing) -> None:
+    api = parsed.toolkit.trt.api
     half = api.float16 if "fp16" in typing.flags else api.float32
     wanted = {**dict.fromkeys(typing.fp16_nodes, half), **dict.fromkeys(typing.fp32_nodes, api.float32)}
-    layers = draft.layers
+    layers = parsed.layers
     constants = {layer.get_output(0).name: layer for layer in layers if layer.type.name == "CONSTANT"}
-    owners = _owners(draft, layers)
+    owners = _owners(parsed, layers)
     for layer, node in zip(layers, owners):
         if node in wanted:
             _hold(layer, wanted[node])
@@ -70,14 +70,14 @@ def _pin(draft: ParsedNetwork, typing: Typing) -> None:
     # Told to obey, 8.5 fails an assertion on any quantized convolution that writes floats, pinned or not.
     quantized = any(layer.type.name == "DEQUANTIZE" for layer in layers)
     flags = api.BuilderFlag
-    draft.config.set_flag(
+    parsed.config.set_flag(
         flags.PREFER_PRECISION_CONSTRAINTS if quantized else flags.OBEY_PRECISION_CONSTRAINTS
     )
     if absent := sorted(set(wanted) - set(owners)):
-        draft.toolkit.trt.log.warn(f"No layer to hold to its precision was found for: {', '.join(absent)}.")
+        parsed.toolkit.trt.log.warn(f"No layer to hold to its precision was found for: {', '.join(absent)}.")
 
 
-def _owners(draft: ParsedNetwork, layers: list[Any]) -> list[str]:
+def _owners(parsed: ParsedNetwork, layers: list[Any]) -> list[str]:
     """The ONNX node that each layer came from.
 
     A node may become several layers. 8.5 names only one of them, and the rest follow it through tensors
@@ -86,7 +86,7 @@ def _owners(draft: ParsedNetwork, layers: list[Any]) -> list[str]:
     owners = []
     made_by: dict[str, str] = {}
     for layer in layers:
-        owner = node_of(draft.toolkit.trt, layer)
+        owner = node_of(parsed.toolkit.trt, layer)
         if owner.startswith(_UNNAMED):
             owner = next((made_by[tensor.name] for tensor in _inputs(layer) if tensor.name in made_by), owner)
         if not owner.startswith(_UNNAMED):

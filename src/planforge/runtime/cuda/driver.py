@@ -7,6 +7,8 @@ opaque. Everything but the `Card` needs the context to be current: `with gpu:`.
 from __future__ import annotations
 
 import ctypes
+import functools
+import os
 import weakref
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
@@ -168,7 +170,7 @@ class Gpu(ABC):
         raise CudaError(f"{self.binding} has no CUDA graphs.")
 
 
-class Holdings(ExitStack):
+class GpuResources(ExitStack):
     """Device memory, streams and events that are given back together."""
 
     def __init__(self, gpu: Gpu) -> None:
@@ -189,3 +191,22 @@ class Holdings(ExitStack):
         event = self.gpu.create_event(timed)
         self.callback(self.gpu.destroy_event, event)
         return event
+
+
+@functools.lru_cache(maxsize=None)
+def open_gpu(index: int) -> Gpu:
+    """The device's context is kept for the life of the process, as the CUDA runtime keeps it."""
+    from planforge.runtime.cuda.bindings import BindingsGpu  # both import this module
+    from planforge.runtime.cuda.pycuda import PycudaGpu
+
+    bindings = {"cuda-bindings": BindingsGpu, "pycuda": PycudaGpu}
+    chosen = os.environ.get("PLANFORGE_CUDA")
+    if chosen and chosen not in bindings:
+        raise InputError(f"PLANFORGE_CUDA is {chosen!r}. Set it to cuda-bindings or pycuda, or unset it.")
+    reasons = []
+    for name in [chosen] if chosen else bindings:
+        try:
+            return bindings[name](index)
+        except ImportError as error:
+            reasons.append(f"{name}: {error}")
+    raise NoGpuError(f"no CUDA binding loads ({'; '.join(reasons)}); `pip install cuda-bindings` or pycuda")

@@ -3,7 +3,7 @@
     SITE/current -> .releases/ID
     SITE/.releases/ID/...
 
-Only the rename of `current` changes what is live, so these errands may be killed anywhere, and run again.
+Only the rename of `current` changes what is live, so these requests may be killed anywhere, and run again.
 """
 
 from __future__ import annotations
@@ -21,9 +21,7 @@ from typing import Iterator
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.files import TEMPORARY_PREFIX, expanded, replacing, sha256, sync
 from planforge.runtime.inference.release import RECORD, find_plan
-from planforge.runtime.worker.errand import Errand
-from planforge.runtime.worker.job import Job
-from planforge.runtime.worker.lock import Access, gpu_identity, gpu_turn
+from planforge.runtime.messages import GpuAccess, Job, Request
 
 CURRENT = "current"
 RELEASES = ".releases"
@@ -71,21 +69,21 @@ def _holds(path: Path, digest: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Needs:
+class HostState:
     live: str | None
     live_record: bytes | None
     lacking: tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Inspect(Errand[Needs]):
+class Inspect(Request[HostState]):
     """Say what is live, and which of a release's files the host has yet to get."""
 
     placement: Placement
     libraries: dict[str, str]
     """Plugins that the host must have itself: SHA-256 by path."""
 
-    def run(self, job: Job) -> Needs:
+    def run(self, job: Job) -> HostState:
         root = self.placement.root
         with _explaining(root):
             if (root / CURRENT).exists() and not (root / CURRENT).is_symlink():
@@ -99,7 +97,7 @@ class Inspect(Errand[Needs]):
                         f"with ({digest[:12]}). Put that one there."
                     )
             record = root / CURRENT / RECORD
-            return Needs(
+            return HostState(
                 live_release(root),
                 record.read_bytes() if record.is_file() else None,
                 self.placement.lacking(),
@@ -107,7 +105,7 @@ class Inspect(Errand[Needs]):
 
 
 @dataclass(frozen=True)
-class Stage(Errand[None]):
+class Stage(Request[None]):
     """Copy files in beside the live release. If it is the live one, this mends it file by file."""
 
     placement: Placement
@@ -128,23 +126,23 @@ class Stage(Errand[None]):
 
 
 @dataclass(frozen=True)
-class TryLoading(Errand[None]):
+class TryLoading(Request[None]):
     """Load each engine of a staged release on the GPU, as its user will."""
 
     placement: Placement
     models: tuple[str, ...]
+    gpu_access = GpuAccess.SHARED
 
     def run(self, job: Job) -> None:
-        from planforge.runtime.inference.engine import open_runner
+        from planforge.runtime.inference.engine import open_executor
 
-        with gpu_turn(gpu_identity(job.device), Access.SHARED, job.reporter):
-            for model in self.models:
-                with closing(open_runner(find_plan(self.placement.folder, model), job.device, max_graphs=0)):
-                    job.reporter.log("info", f"{model} loads")
+        for model in self.models:
+            with closing(open_executor(find_plan(self.placement.folder, model), job.device, max_graphs=0)):
+                job.reporter.log("info", f"{model} loads")
 
 
 @dataclass(frozen=True)
-class Switch(Errand[None]):
+class Switch(Request[None]):
     """Make a staged release the live one, then remove those that are not in `keep`."""
 
     placement: Placement

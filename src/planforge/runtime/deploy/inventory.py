@@ -12,9 +12,8 @@ from planforge.runtime.deploy.deployment import CURRENT, RELEASES, live_release
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import TEMPORARY_PREFIX, expanded, sha256
 from planforge.runtime.inference.release import RECORD
+from planforge.runtime.messages import Job, Request
 from planforge.runtime.tensorrt.header import PlanHeader, read_header
-from planforge.runtime.worker.errand import Errand
-from planforge.runtime.worker.job import Job
 
 SUFFIXES = (".engine", ".plan", ".trt")
 
@@ -54,7 +53,7 @@ class Inventory:
 
 
 @dataclass(frozen=True)
-class Scan(Errand[Inventory]):
+class Scan(Request[Inventory]):
     """Look through `paths`, but not at releases kept for rollback. Say what is live at each of `sites`."""
 
     paths: tuple[str, ...]

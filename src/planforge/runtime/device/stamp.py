@@ -17,9 +17,7 @@ from pathlib import Path
 from typing import Mapping
 
 from planforge.runtime.files import expanded, sha256
-from planforge.runtime.messages import Device, Probe
-from planforge.runtime.worker.errand import Errand
-from planforge.runtime.worker.job import Job
+from planforge.runtime.messages import Device, Job, Probe, Request
 
 RELEVANT_NAME = re.compile(r"tensorrt|cuda|nvidia|nvinfer|nvonnx|nvgpu|nvhost|numpy|\.pth$", re.IGNORECASE)
 RELEVANT_VARIABLE = re.compile(r"CUDA|NVIDIA|LD_|PYTHON(PATH|HOME|USERBASE|NOUSERSITE)|TRT_|PLANFORGE_CUDA")
@@ -50,15 +48,13 @@ class Surveyed:
 
 
 @dataclass(frozen=True)
-class Survey(Errand[Surveyed]):
+class Survey(Request[Surveyed]):
     """Probe the device, hash some of its files, and say what to watch for a change in the answer."""
 
     files: tuple[str, ...] = ()
 
     def run(self, job: Job) -> Surveyed:
-        from planforge.runtime.worker.handlers import handle
-
-        device = handle(Probe(), job)
+        device = Probe().run(job)
         libraries = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
         folders = filter(None, [*sys.path, site.getusersitepackages(), *libraries])
         paths = {name: expanded(name).absolute() for name in self.files}
@@ -68,7 +64,7 @@ class Survey(Errand[Surveyed]):
 
 
 @dataclass(frozen=True)
-class Stamp(Errand[str]):
+class Stamp(Request[str]):
     """`stamp`, on a host that the caller cannot look at itself."""
 
     sources: Dependencies

@@ -10,8 +10,8 @@ from typing import Any, Mapping, Sequence, Union
 import numpy as np
 
 from planforge.runtime.errors import InputError
-from planforge.runtime.messages import Profile, Shape, TensorSpec
-from planforge.runtime.tensorrt.tensors import show_range, show_shape, within
+from planforge.runtime.messages import Shape, TensorSpec
+from planforge.runtime.tensorrt.tensors import show_shape
 
 ALIGNMENT = 256  # what TensorRT asks of every address
 LEGACY_STREAM = 1
@@ -32,7 +32,7 @@ class DeviceArray:
 Array = Union[np.ndarray, DeviceArray]
 
 
-class Ports:
+class IoTensors:
     """An engine's inputs, or its outputs."""
 
     def __init__(self, kind: str, specs: tuple[TensorSpec, ...]) -> None:
@@ -62,6 +62,14 @@ class Ports:
             value if type(value) is np.ndarray and value.dtype == dtype else self._convert(name, dtype, value)
             for name, dtype, value in zip(self.names, self.dtypes, given)
         ]
+
+    def cast_floats(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """A sample with its floats in the engine's float types. `take_inputs` narrows its integers."""
+        return {
+            name: array.astype(dtype, copy=False) if array.dtype.kind == dtype.kind == "f" else array
+            for name, dtype in zip(self.names, self.dtypes)
+            if (array := feed.get(name)) is not None
+        }
 
     def _by_name(self, given: Mapping[str, Any]) -> list[Any]:
         if given.keys() != self._name_set:
@@ -148,55 +156,3 @@ def repeat_to(array: np.ndarray, shape: Shape) -> np.ndarray:
         if array.shape[axis] != size:
             array = array.take(np.arange(size), axis, mode="wrap")
     return array
-
-
-def choose_profile(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> int:
-    """Of the profiles that hold these shapes, the one that was tuned for the nearest."""
-
-    def distance(index: int) -> float:
-        return sum(
-            abs(math.log((size + 1) / (best + 1)))
-            for name, shape in shapes.items()
-            for size, best in zip(shape, profiles[index][name].opt)
-        )
-
-    holding = [
-        index
-        for index, profile in enumerate(profiles)
-        if all(within(shape, profile[name]) for name, shape in shapes.items())
-    ]
-    if not holding:
-        raise InputError(_out_of_range(profiles, shapes))
-    return min(holding, key=distance)
-
-
-def _out_of_range(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> str:
-    for name, shape in shapes.items():
-        if not any(within(shape, profile[name]) for profile in profiles):
-            allowed = " or ".join(dict.fromkeys(show_range(profile[name]) for profile in profiles))
-            return f"Input {name!r} has the shape {show_shape(shape)}, but the engine takes {allowed}."
-    allowed = "; or ".join(", ".join(f"{name} {show_range(p[name])}" for name in shapes) for p in profiles)
-    return f"No one profile holds {show_shapes(shapes)}. The engine takes {allowed}."
-
-
-def show_shapes(shapes: Mapping[str, Shape]) -> str:
-    return ", ".join(f"{name} {show_shape(shape)}" for name, shape in shapes.items())
-
-
-def complete_shapes(profiles: Sequence[Profile], given: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
-    """A shape for every input, in the engine's order.
-
-    An engine does not say which dimensions are one, so those with the same place and range are taken to be.
-    """
-    if unknown := sorted(given.keys() - profiles[0].keys()):
-        raise InputError(
-            f"The engine has no input {', '.join(unknown)}. Its inputs are {', '.join(profiles[0])}."
-        )
-    shapes = {name: tuple(shape) for name, shape in given.items()}
-    profile = profiles[choose_profile(profiles, shapes)]
-    axes = {name: list(enumerate(zip(each.min, each.opt, each.max))) for name, each in profile.items()}
-    sizes = {axis: size for name, shape in shapes.items() for axis, size in zip(axes[name], shape)}
-    return {
-        name: shapes.get(name, tuple(sizes.get(axis, best) for axis, best in zip(axes[name], allowed.opt)))
-        for name, allowed in profile.items()
-    }

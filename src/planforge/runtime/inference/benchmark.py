@@ -16,13 +16,13 @@ import numpy as np
 from planforge.runtime.device import host
 from planforge.runtime.errors import InputError
 from planforge.runtime.inference import queries
-from planforge.runtime.inference.arrays import show_shapes
 from planforge.runtime.inference.buffers import pinned_array
-from planforge.runtime.inference.engine import Engine, locate, open_runner
+from planforge.runtime.inference.engine import Engine, locate, open_executor
 from planforge.runtime.inference.executor import Executor, QuerySlot
 from planforge.runtime.messages import Benchmark, Latency, Measurement, Plan, Plugin, Shape
 from planforge.runtime.progress import SILENT, Reporter
 from planforge.runtime.samples import Feed, read_samples
+from planforge.runtime.tensorrt.tensors import show_shapes
 from planforge.runtime.tensorrt.toolkit import Toolkit
 
 LEAST_ITERATIONS = 10
@@ -90,39 +90,41 @@ def summarise(milliseconds: Sequence[float] | np.ndarray) -> Latency:
 def _measure_all(plan: Plan, device: int, schedule: _Schedule, reporter: Reporter) -> tuple[Measurement, ...]:
     if not (0 <= schedule.warmup_seconds < math.inf and 0 <= schedule.seconds < math.inf):
         raise InputError("A benchmark's warm-up and duration are seconds, from 0 up.")
-    with closing(open_runner(plan, device)) as runner:
-        runner.program.specialize_eagerly()
-        chosen = queries.shapes_to_time(runner.program.profiles, schedule.shapes, schedule.batch_sizes)
+    with closing(open_executor(plan, device)) as executor:
+        executor.loaded.specialize_eagerly()
+        chosen = queries.shapes_to_time(executor.loaded.profiles, schedule.shapes, schedule.batch_sizes)
         started = time.perf_counter()
-        with runner:
-            runner.lanes.for_shapes(tuple(chosen[0].values()))  # on RTX, this compiles the kernels
-        load_seconds = runner.program.load_seconds + time.perf_counter() - started
+        with executor:
+            executor.contexts.for_shapes(tuple(chosen[0].values()))  # on RTX, this compiles the kernels
+        load_seconds = executor.loaded.load_seconds + time.perf_counter() - started
         measurements: list[Measurement] = []
         for shapes in chosen:
             reporter.progress("Timing", len(measurements), len(chosen))
             reporter.log("info", f"Timing {show_shapes(shapes)}")
-            measurements.append(_measure(runner, shapes, schedule, load_seconds))
+            measurements.append(_measure(executor, shapes, schedule, load_seconds))
         reporter.progress("Timing", len(chosen), len(chosen))
     return tuple(measurements)
 
 
 def _measure(
-    runner: Executor, shapes: dict[str, Shape], schedule: _Schedule, load_seconds: float
+    executor: Executor, shapes: dict[str, Shape], schedule: _Schedule, load_seconds: float
 ) -> Measurement:
-    real = queries.from_samples(schedule.samples(), runner.inputs, shapes)
-    with runner:
+    real = queries.from_samples(schedule.samples(), executor.inputs, shapes)
+    with executor:
         pinned = [
-            [_pin(runner, array) for array in query]
-            for query in real or queries.generated(runner.inputs, shapes, runner.program.profiles[0])
+            [_pin(executor, array) for array in query]
+            for query in real or queries.generated(executor.inputs, shapes, executor.loaded.profiles[0])
         ]
-    _run_for(runner, pinned, 0)  # the first runs compile kernels and record graphs, and would eat the warm-up
-    _run_for(runner, pinned, schedule.warmup_seconds)
-    stages, wall_seconds = _run_for(runner, pinned, schedule.seconds)
-    conditions = host.conditions(runner.gpu.card.pci_bus)
+    _run_for(
+        executor, pinned, 0
+    )  # the first runs compile kernels and record graphs, and would eat the warm-up
+    _run_for(executor, pinned, schedule.warmup_seconds)
+    stages, wall_seconds = _run_for(executor, pinned, schedule.seconds)
+    conditions = host.conditions(executor.gpu.card.pci_bus)
     compute = summarise(stages[:, 1])
-    with runner:
-        launch = "CUDA graph" if runner.lane(pinned[0]).has_graph else "enqueue"
-    tensors = [*pinned[0], *runner.call(pinned[0], None, copy=False)]
+    with executor:
+        launch = "CUDA graph" if executor.context_for(pinned[0]).has_graph else "enqueue"
+    tensors = [*pinned[0], *executor.call(pinned[0], None, copy=False)]
     return Measurement(
         shapes=shapes,
         compute=compute,
@@ -133,24 +135,24 @@ def _measure(
         method=f"CUDA events, {launch}, pinned copies, 2 in flight, {schedule.warmup_seconds:g} s warm-up",
         data="samples" if real else "generated",
         load_seconds=load_seconds,
-        device_memory=runner.program.size
-        + runner.lanes.scratch_size
+        device_memory=executor.loaded.size
+        + executor.contexts.scratch_size
         + sum(array.nbytes for array in tensors),
-        gpu=runner.gpu.card.name,
+        gpu=executor.gpu.card.name,
         sm_clock_mhz=conditions.sm_clock_mhz,
         memory_clock_mhz=conditions.memory_clock_mhz,
         power_mode=conditions.power_mode,
-        slowest_layers=_slowest_layers(runner, pinned[0]),
+        slowest_layers=_slowest_layers(executor, pinned[0]),
     )
 
 
-def _pin(runner: Executor, array: np.ndarray) -> np.ndarray:
-    pinned = pinned_array(runner.gpu, array.shape, array.dtype)
+def _pin(executor: Executor, array: np.ndarray) -> np.ndarray:
+    pinned = pinned_array(executor.gpu, array.shape, array.dtype)
     pinned[...] = array
     return pinned
 
 
-def _run_for(runner: Executor, pinned: list[list[np.ndarray]], seconds: float) -> tuple[np.ndarray, float]:
+def _run_for(executor: Executor, pinned: list[list[np.ndarray]], seconds: float) -> tuple[np.ndarray, float]:
     """Milliseconds of upload, compute and download for each query, and the seconds that all took."""
     started = time.perf_counter()
 
@@ -160,29 +162,29 @@ def _run_for(runner: Executor, pinned: list[list[np.ndarray]], seconds: float) -
                 return
             yield query
 
-    stages = list(runner.overlap(supply(), QuerySlot.milliseconds, timed=True))
+    stages = list(executor.overlap(supply(), QuerySlot.milliseconds, timed=True))
     wall_seconds = time.perf_counter() - started
     return np.array(stages), wall_seconds
 
 
-def _slowest_layers(runner: Executor, query: list[np.ndarray]) -> dict[str, float]:
+def _slowest_layers(executor: Executor, query: list[np.ndarray]) -> dict[str, float]:
     """In runs of their own, since the profiler waits after every layer and cannot see into a graph."""
     totals: Counter[str] = Counter()
 
-    class Profiler(runner.program.trt.api.IProfiler):  # type: ignore[misc,name-defined]
+    class Profiler(executor.loaded.trt.api.IProfiler):  # type: ignore[misc,name-defined]
         def report_layer_time(self, name: str, milliseconds: Any) -> None:
             totals[name] += milliseconds
 
-    with runner:
-        lane = runner.lane(query)
-        lane.stop_recording()
-        lane.context.profiler = profiler = Profiler()
+    with executor:
+        context = executor.context_for(query)
+        context.stop_recording()
+        context.native.profiler = profiler = Profiler()
         try:
-            runner.call(query, None, copy=False)
+            executor.call(query, None, copy=False)
             totals.clear()  # the first run with a profiler is slow
             for _ in range(PROFILED_RUNS):
-                runner.call(query, None, copy=False)
+                executor.call(query, None, copy=False)
         finally:
-            runner.lanes.clear()  # a context cannot be rid of its profiler
+            executor.contexts.clear()  # a context cannot be rid of its profiler
             del profiler
     return {name: total / PROFILED_RUNS for name, total in totals.most_common(SLOWEST_LAYERS)}

@@ -12,21 +12,20 @@ from typing import Any, Sequence, Tuple
 
 import numpy as np
 
-from planforge.runtime.cuda.driver import Holdings
+from planforge.runtime.cuda.driver import GpuResources
 from planforge.runtime.errors import InputError, PlanforgeError
-from planforge.runtime.inference.arrays import choose_profile, show_shapes
 from planforge.runtime.inference.buffers import Buffer
 from planforge.runtime.inference.loaded_engine import LoadedEngine
 from planforge.runtime.messages import Profile, Shape
-from planforge.runtime.tensorrt.tensors import show_range, show_shape, within
+from planforge.runtime.tensorrt.tensors import choose_profile, show_range, show_shape, show_shapes, within
 
 Shapes = Tuple[Shape, ...]
-MOST_ROUTES = 8
+MOST_BINDINGS = 8
 RECORD_AGAIN_AT = (2, 64, 1024, 16384)
 
 
 @dataclass
-class _Route:
+class _Binding:
     """One set of input and output addresses, which a graph fixes too."""
 
     calls: int = 0
@@ -34,21 +33,21 @@ class _Route:
 
 
 class ExecutionContext:
-    def __init__(self, program: LoadedEngine, stream: int, record_at: tuple[int, ...]) -> None:
-        self._program, self._gpu, self._stream = program, program.gpu, stream
+    def __init__(self, loaded: LoadedEngine, stream: int, record_at: tuple[int, ...]) -> None:
+        self._loaded, self._gpu, self._stream = loaded, loaded.gpu, stream
         self._record_at = record_at
-        self._names = [spec.name for spec in program.inputs + program.outputs]
-        self._routes: OrderedDict[tuple[int, ...], _Route] = OrderedDict()
+        self._names = [spec.name for spec in loaded.inputs + loaded.outputs]
+        self._bindings: OrderedDict[tuple[int, ...], _Binding] = OrderedDict()
         self._addresses: tuple[int, ...] = ()
         self._sized_by_data: dict[str, Any] = {}
         self._values: dict[str, np.ndarray] = {}
-        self.context = program.create_context()
+        self.native = loaded.create_context()
         self.profile = -1
         self.output_shapes: list[Shape | None] = []  # None where it depends on the data
 
     def bind(self, profile: int, shapes: dict[str, Shape], values: dict[str, np.ndarray]) -> None:
         """`values` are those of the shape inputs, which TensorRT reads from the host."""
-        context, log = self.context, self._program.trt.log
+        context, log = self.native, self._loaded.trt.log
         self._gpu.synchronize(self._stream)
         self._forget_graphs()
         if context.active_optimization_profile != profile:
@@ -63,7 +62,7 @@ class ExecutionContext:
         try:
             agree = all(context.set_input_shape(*entry) for entry in shapes.items())
             self.output_shapes = (
-                [self._output_shape(spec.name) for spec in self._program.outputs] if agree else []
+                [self._output_shape(spec.name) for spec in self._loaded.outputs] if agree else []
             )
         except ValueError:  # the rank of an invalid shape is -1
             agree = False
@@ -73,21 +72,21 @@ class ExecutionContext:
                 f"The engine cannot take {show_shapes(shapes)}{given}:{log.take_errors()}"
                 "Each is in range, so check that the sizes which inputs share are equal."
             )
-        for spec, shape in zip(self._program.outputs, self.output_shapes):
+        for spec, shape in zip(self._loaded.outputs, self.output_shapes):
             if shape is None and spec.name not in self._sized_by_data:
-                self._sized_by_data[spec.name] = allocator = _output_allocator(self._program.trt.api)
+                self._sized_by_data[spec.name] = allocator = _output_allocator(self._loaded.trt.api)
                 context.set_output_allocator(spec.name, allocator)
 
     def _output_shape(self, name: str) -> Shape | None:
         if name not in self._sized_by_data:
-            shape = tuple(self.context.get_tensor_shape(name))
+            shape = tuple(self.native.get_tensor_shape(name))
             if all(size >= 0 for size in shape):
                 return shape
         return None
 
     def run_sized_by_data(self, addresses: tuple[int, ...], buffers: Sequence[Buffer]) -> list[Any]:
         """Run with some outputs' sizes unknown, growing `buffers` as TensorRT asks, and give every shape."""
-        allocators = [self._sized_by_data.get(spec.name) for spec in self._program.outputs]
+        allocators = [self._sized_by_data.get(spec.name) for spec in self._loaded.outputs]
         for allocator, buffer in zip(allocators, buffers):
             if allocator:
                 allocator.buffer = buffer
@@ -98,18 +97,18 @@ class ExecutionContext:
         ]
 
     def run(self, addresses: tuple[int, ...]) -> None:
-        route = self._routes.get(addresses) or self._open_route(addresses)
-        route.calls += 1
-        if route.calls in self._record_at:
+        binding = self._bindings.get(addresses) or self._add_binding(addresses)
+        binding.calls += 1
+        if binding.calls in self._record_at:
             self.enqueue(addresses)  # TensorRT does work that it has put off, which a graph must not hold
-            self._record(route)
-        elif route.graph is not None:
-            self._gpu.replay(route.graph, self._stream)
+            self._record(binding)
+        elif binding.graph is not None:
+            self._gpu.replay(binding.graph, self._stream)
         else:
             self.enqueue(addresses)
 
     def enqueue(self, addresses: tuple[int, ...]) -> None:
-        context, bound = self.context, True
+        context, bound = self.native, True
         if addresses != self._addresses:
             bound = all(
                 context.set_tensor_address(name, address)
@@ -118,36 +117,36 @@ class ExecutionContext:
             )
             self._addresses = addresses if bound else ()
         if not bound or not context.execute_async_v3(self._stream):
-            trt = self._program.trt
+            trt = self._loaded.trt
             raise PlanforgeError(
                 f"{trt} failed to run the engine:{trt.log.take_errors()}Check the inputs' values."
             )
 
     @property
     def has_graph(self) -> bool:
-        return any(route.graph is not None for route in self._routes.values())
+        return any(binding.graph is not None for binding in self._bindings.values())
 
-    def _open_route(self, addresses: tuple[int, ...]) -> _Route:
-        if len(self._routes) >= MOST_ROUTES:
-            self._drop_graph(self._routes.popitem(last=False)[1])
-        return self._routes.setdefault(addresses, _Route())
+    def _add_binding(self, addresses: tuple[int, ...]) -> _Binding:
+        if len(self._bindings) >= MOST_BINDINGS:
+            self._drop_graph(self._bindings.popitem(last=False)[1])
+        return self._bindings.setdefault(addresses, _Binding())
 
-    def _record(self, route: _Route) -> None:
+    def _record(self, binding: _Binding) -> None:
         """Loops, and plugins that wait for the GPU, cannot be recorded. They are then enqueued each time."""
-        trt, context, stream = self._program.trt, self.context, self._stream
-        self._drop_graph(route)
+        trt, context, stream = self._loaded.trt, self.native, self._stream
+        self._drop_graph(binding)
         with trt.log.muted():
             if trt.can_capture(context, stream):
-                route.graph = self._gpu.capture(stream, lambda: context.execute_async_v3(stream))
+                binding.graph = self._gpu.capture(stream, lambda: context.execute_async_v3(stream))
 
-    def _drop_graph(self, route: _Route) -> None:
-        graph, route.graph = route.graph, None
+    def _drop_graph(self, binding: _Binding) -> None:
+        graph, binding.graph = binding.graph, None
         if graph is not None:
             self._gpu.destroy_graph(graph)
 
     def _forget_graphs(self) -> None:
-        while self._routes:
-            self._drop_graph(self._routes.popitem()[1])
+        while self._bindings:
+            self._drop_graph(self._bindings.popitem()[1])
 
     def stop_recording(self) -> None:
         self._record_at = ()
@@ -155,7 +154,7 @@ class ExecutionContext:
 
     def close(self) -> None:
         self._forget_graphs()
-        self.context = None
+        self.native = None
 
 
 def _output_allocator(api: Any) -> Any:
@@ -178,37 +177,37 @@ def _output_allocator(api: Any) -> Any:
 
 
 class ContextPool:
-    """The lanes of the shapes last used. With none to spare, the one longest unused is set anew."""
+    """The contexts of the shapes last used. With none to spare, the one longest unused is set anew."""
 
-    def __init__(self, program: LoadedEngine, holdings: Holdings, max_graphs: int) -> None:
-        self._program = program
-        self.stream = holdings.stream()
-        self.scratch_size = program.trt.scratch_size(program.engine)
-        self._scratch = holdings.memory(self.scratch_size)
-        self._max_graphs = max_graphs if program.gpu.has_graphs else 0
-        self._lanes: list[ExecutionContext] = []
+    def __init__(self, loaded: LoadedEngine, resources: GpuResources, max_graphs: int) -> None:
+        self._loaded = loaded
+        self.stream = resources.stream()
+        self.scratch_size = loaded.trt.scratch_size(loaded.engine)
+        self._scratch = resources.memory(self.scratch_size)
+        self._max_graphs = max_graphs if loaded.gpu.has_graphs else 0
+        self._contexts: list[ExecutionContext] = []
         self._bound: OrderedDict[Shapes, ExecutionContext] = OrderedDict()
 
     def for_shapes(self, shapes: Shapes) -> ExecutionContext:
         """The shape of each input, then the elements of each shape input. Those default to the best."""
-        lane = self._bound.get(shapes)
-        if lane is not None:
+        context = self._bound.get(shapes)
+        if context is not None:
             self._bound.move_to_end(shapes)
-            return lane
-        named = {spec.name: shape for spec, shape in zip(self._program.inputs, shapes)}
-        profile = choose_profile(self._program.profiles, named)
-        values = self._shape_inputs(self._program.profiles[profile], named, shapes[len(named) :])
-        lane = self._spare(profile) or self._open()
-        self._bound = OrderedDict((key, other) for key, other in self._bound.items() if other is not lane)
-        lane.bind(profile, named, values)
-        self._bound[shapes] = lane
-        return lane
+            return context
+        named = {spec.name: shape for spec, shape in zip(self._loaded.inputs, shapes)}
+        profile = choose_profile(self._loaded.profiles, named)
+        values = self._shape_inputs(self._loaded.profiles[profile], named, shapes[len(named) :])
+        context = self._spare(profile) or self._open()
+        self._bound = OrderedDict((key, other) for key, other in self._bound.items() if other is not context)
+        context.bind(profile, named, values)
+        self._bound[shapes] = context
+        return context
 
     def _shape_inputs(
         self, profile: Profile, shapes: dict[str, Shape], given: Shapes
     ) -> dict[str, np.ndarray]:
         arrays = {}
-        for place, spec in enumerate(self._program.shape_inputs.values()):
+        for place, spec in enumerate(self._loaded.shape_inputs.values()):
             allowed = profile[spec.name].values
             assert allowed
             elements = given[place] if given else allowed.opt
@@ -221,22 +220,22 @@ class ContextPool:
         return arrays
 
     def _spare(self, profile: int) -> ExecutionContext | None:
-        if not (self._max_graphs and self._program.trt.shares_profiles):
-            return next((lane for lane in self._lanes if lane.profile == profile), None)
-        unbound = next((lane for lane in self._lanes if lane not in self._bound.values()), None)
-        if unbound or len(self._lanes) < self._max_graphs:
+        if not (self._max_graphs and self._loaded.trt.shares_profiles):
+            return next((context for context in self._contexts if context.profile == profile), None)
+        unbound = next((context for context in self._contexts if context not in self._bound.values()), None)
+        if unbound or len(self._contexts) < self._max_graphs:
             return unbound
         return next(iter(self._bound.values()))
 
     def _open(self) -> ExecutionContext:
         # A shape seen once may never come again. Kernels compiled in the background need a new recording.
-        record_at = RECORD_AGAIN_AT if self._program.specializes_lazily else (2,)
-        lane = ExecutionContext(self._program, self.stream, record_at if self._max_graphs else ())
-        self._program.trt.lend_scratch(lane.context, self._scratch, self.scratch_size)
-        self._lanes.append(lane)
-        return lane
+        record_at = RECORD_AGAIN_AT if self._loaded.specializes_lazily else (2,)
+        context = ExecutionContext(self._loaded, self.stream, record_at if self._max_graphs else ())
+        self._loaded.trt.lend_scratch(context.native, self._scratch, self.scratch_size)
+        self._contexts.append(context)
+        return context
 
     def clear(self) -> None:
         self._bound.clear()
-        while self._lanes:
-            self._lanes.pop().close()
+        while self._contexts:
+            self._contexts.pop().close()

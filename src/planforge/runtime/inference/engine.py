@@ -9,17 +9,17 @@ from typing import Any, Dict, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from planforge.runtime.cuda.driver import NoGpuError
-from planforge.runtime.cuda.gpus import open_gpu
+from planforge.runtime.cuda.driver import NoGpuError, open_gpu
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import expanded
-from planforge.runtime.inference.arrays import MAPPINGS, complete_shapes
+from planforge.runtime.inference.arrays import MAPPINGS
 from planforge.runtime.inference.buffers import pinned_array
 from planforge.runtime.inference.executor import Executor, QuerySlot
 from planforge.runtime.inference.release import find_plan
 from planforge.runtime.messages import Plan, Plugin, Profile, Shape, TensorSpec
 from planforge.runtime.tensorrt import compat
 from planforge.runtime.tensorrt.header import read_header
+from planforge.runtime.tensorrt.tensors import complete_shapes
 
 MAX_GRAPHS = 8
 
@@ -33,7 +33,7 @@ class Outputs(Dict[str, Any]):
         raise KeyError(key)
 
 
-def open_runner(plan: Plan, device: int, max_graphs: int = MAX_GRAPHS) -> Executor:
+def open_executor(plan: Plan, device: int, max_graphs: int = MAX_GRAPHS) -> Executor:
     """The file's header says which TensorRT to import."""
     trt = compat.load(read_header(plan.engine).runtime or "auto")
     try:
@@ -66,18 +66,18 @@ class Engine:
         if max_graphs < 0:
             raise InputError(f"`max_graphs` is {max_graphs}. Give a count, or 0 for no CUDA graphs.")
         self.plan, self.device = locate(path, model, plugins), device
-        self._runner = runner = open_runner(self.plan, device, max_graphs)
-        self._close = weakref.finalize(self, runner.close)
-        self._output_names = runner.outputs.names
-        self.inputs: tuple[TensorSpec, ...] = runner.program.inputs
-        self.outputs: tuple[TensorSpec, ...] = runner.program.outputs
-        self.profiles: tuple[Profile, ...] = runner.program.profiles
-        self.metadata = runner.program.header.metadata or {}
+        self._executor = executor = open_executor(self.plan, device, max_graphs)
+        self._close = weakref.finalize(self, executor.close)
+        self._output_names = executor.outputs.names
+        self.inputs: tuple[TensorSpec, ...] = executor.loaded.inputs
+        self.outputs: tuple[TensorSpec, ...] = executor.loaded.outputs
+        self.profiles: tuple[Profile, ...] = executor.loaded.profiles
+        self.metadata = executor.loaded.header.metadata or {}
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Outputs:
         """`engine(x, y)`, `engine(x, mask=y)` or `engine({"x": x, "mask": y})`."""
         if named:
-            names = self._runner.inputs.names
+            names = self._executor.inputs.names
             if len(arrays) > len(names) or named.keys() & set(names[: len(arrays)]):
                 raise InputError(f"An input was given twice. The engine's inputs are {', '.join(names)}.")
             return self.infer({**dict(zip(names, arrays)), **named})
@@ -90,7 +90,7 @@ class Engine:
         `__cuda_array_interface__` is read where it lies. `out` names arrays, on the host or the device, to
         write outputs into. With `copy=False` the other outputs are views that the next call overwrites.
         """
-        return Outputs(zip(self._output_names, self._runner.call(inputs, out, copy)))
+        return Outputs(zip(self._output_names, self._executor.call(inputs, out, copy)))
 
     def stream(self, queries: Iterable[Any], *, copy: bool = True) -> Iterator[Outputs]:
         """Run queries in order, uploading each while the one before it computes.
@@ -104,7 +104,7 @@ class Engine:
                 zip(self._output_names, [a.copy() for a in slot.results] if copy else slot.results)
             )
 
-        return self._runner.overlap(queries, read, timed=False)
+        return self._executor.overlap(queries, read, timed=False)
 
     def pinned_inputs(self, shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, np.ndarray]:
         """New page-locked arrays to fill and pass in, which are uploaded without a copy on the host.
@@ -112,18 +112,19 @@ class Engine:
         An input that `shapes` leaves out gets its profile's best shape, but for the sizes that it shares
         with those given. The arrays outlive the engine.
         """
-        chosen, runner = complete_shapes(self.profiles, shapes or {}), self._runner
-        with runner:
+        chosen, executor = complete_shapes(self.profiles, shapes or {}), self._executor
+        with executor:
             return {
-                name: pinned_array(runner.gpu, chosen[name], dtype)
-                for name, dtype in zip(runner.inputs.names, runner.inputs.dtypes)
+                name: pinned_array(executor.gpu, chosen[name], dtype)
+                for name, dtype in zip(executor.inputs.names, executor.inputs.dtypes)
             }
 
     def output_shapes(self, shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, Shape | None]:
         """For inputs of these shapes. None where an output's size depends on the data."""
-        with self._runner:
-            lane = self._runner.lanes.for_shapes(tuple(complete_shapes(self.profiles, shapes or {}).values()))
-            return dict(zip(self._output_names, lane.output_shapes))
+        with self._executor:
+            chosen = complete_shapes(self.profiles, shapes or {})
+            context = self._executor.contexts.for_shapes(tuple(chosen.values()))
+            return dict(zip(self._output_names, context.output_shapes))
 
     def close(self) -> None:
         """Wait for the GPU and free all that the engine holds. Closing again does nothing."""

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import itertools
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, TypeVar
 
 import numpy as np
 
-from planforge.runtime.cuda.driver import Gpu, Holdings
+from planforge.runtime.cuda.driver import Gpu, GpuResources
 from planforge.runtime.errors import InputError, PlanforgeError
-from planforge.runtime.inference.arrays import Array, DeviceArray, Ports
+from planforge.runtime.inference.arrays import Array, DeviceArray, IoTensors
 from planforge.runtime.inference.buffers import Buffer
 from planforge.runtime.inference.contexts import ContextPool, ExecutionContext
 from planforge.runtime.inference.loaded_engine import LoadedEngine
-from planforge.runtime.messages import Plan, Shape
+from planforge.runtime.messages import Infer, Plan, Shape
+from planforge.runtime.samples import Feed, read_samples, write_samples
 from planforge.runtime.tensorrt.compat import TensorRT
+from planforge.runtime.tensorrt.toolkit import Toolkit
 
 Result = TypeVar("Result")
 
@@ -24,14 +27,14 @@ Result = TypeVar("Result")
 class QuerySlot:
     """The buffers of one query in flight, and the events that start and end its three stages."""
 
-    def __init__(self, holdings: Holdings, inputs: Ports, outputs: Ports) -> None:
-        self._gpu = gpu = holdings.gpu
+    def __init__(self, resources: GpuResources, inputs: IoTensors, outputs: IoTensors) -> None:
+        self._gpu = gpu = resources.gpu
         self.inputs = [Buffer(gpu, dtype) for dtype in inputs.dtypes]
         self.outputs = [Buffer(gpu, dtype) for dtype in outputs.dtypes]
         for buffer in self.inputs + self.outputs:
-            holdings.callback(buffer.close)
-        self.starts = [holdings.event(timed=True) for _ in range(3)]
-        self.ends = [holdings.event(timed=True) for _ in range(3)]
+            resources.callback(buffer.close)
+        self.starts = [resources.event(timed=True) for _ in range(3)]
+        self.ends = [resources.event(timed=True) for _ in range(3)]
         self.results: list[np.ndarray] = []
 
     def upload(self, arrays: Sequence[Array], stream: int, overlapped: bool = True) -> list[int]:
@@ -48,18 +51,18 @@ class QuerySlot:
         return array.pointer or buffer.reserve(0)
 
     def compute(
-        self, lane: ExecutionContext, addresses: list[int], targets: Sequence[Array | None]
+        self, context: ExecutionContext, addresses: list[int], targets: Sequence[Array | None]
     ) -> Sequence[Any]:
         """Queue the engine's work, and give the shapes of its outputs."""
-        for buffer, shape, target in zip(self.outputs, lane.output_shapes, targets):
+        for buffer, shape, target in zip(self.outputs, context.output_shapes, targets):
             if isinstance(target, DeviceArray):
                 addresses.append(self._borrow(target, buffer))
             else:
                 addresses.append(0 if shape is None else buffer.on_device(shape))
-        if None in lane.output_shapes:
-            return lane.run_sized_by_data(tuple(addresses), self.outputs)
-        lane.run(tuple(addresses))
-        return lane.output_shapes
+        if None in context.output_shapes:
+            return context.run_sized_by_data(tuple(addresses), self.outputs)
+        context.run(tuple(addresses))
+        return context.output_shapes
 
     def download(self, shapes: Sequence[Shape], targets: Sequence[Array | None], stream: int) -> list[Any]:
         return [
@@ -75,26 +78,26 @@ class QuerySlot:
 
 
 class Executor:
-    """`with runner:` takes this thread's turn and makes the GPU's context current."""
+    """`with executor:` takes this thread's turn and makes the GPU's context current."""
 
     def __init__(self, trt: TensorRT, gpu: Gpu, plan: Plan, max_graphs: int) -> None:
         self.gpu = gpu
         self._lock = threading.RLock()
         self._closed = False
-        self._holdings = holdings = Holdings(gpu)
+        self._resources = resources = GpuResources(gpu)
         with gpu, ExitStack() as on_failure:
-            on_failure.push(holdings)
-            self.program = program = LoadedEngine(trt, gpu, plan)
-            holdings.callback(program.close)
-            program.require_plain_tensors()
-            self.inputs, self.outputs = Ports("Input", program.inputs), Ports("Output", program.outputs)
-            self.lanes = ContextPool(program, holdings, max_graphs)
-            holdings.callback(self.lanes.clear)
-            self._streams = (holdings.stream(), self.lanes.stream, holdings.stream())
-            self._slot = QuerySlot(holdings, self.inputs, self.outputs)
+            on_failure.push(resources)
+            self.loaded = loaded = LoadedEngine(trt, gpu, plan)
+            resources.callback(loaded.close)
+            loaded.require_plain_tensors()
+            self.inputs, self.outputs = IoTensors("Input", loaded.inputs), IoTensors("Output", loaded.outputs)
+            self.contexts = ContextPool(loaded, resources, max_graphs)
+            resources.callback(self.contexts.clear)
+            self._streams = (resources.stream(), self.contexts.stream, resources.stream())
+            self._slot = QuerySlot(resources, self.inputs, self.outputs)
             on_failure.pop_all()
         self._spare_slots: list[QuerySlot] = []
-        self._no_targets = [None] * len(program.outputs)
+        self._no_targets = [None] * len(loaded.outputs)
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -110,23 +113,25 @@ class Executor:
         self.gpu.__exit__()
         self._lock.release()
 
-    def lane(self, arrays: Sequence[Array]) -> ExecutionContext:
+    def context_for(self, arrays: Sequence[Array]) -> ExecutionContext:
         shapes = [array.shape for array in arrays]
-        for index, spec in self.program.shape_inputs.items():
+        for index, spec in self.loaded.shape_inputs.items():
             array = arrays[index]
             if isinstance(array, DeviceArray):
                 raise InputError(f"Input {spec.name!r} decides shapes, so it must be an array on the host.")
             shapes.append(tuple(array.ravel().tolist()))
-        return self.lanes.for_shapes(tuple(shapes))
+        return self.contexts.for_shapes(tuple(shapes))
 
     def call(self, given: Any, out: Mapping[str, Any] | None, copy: bool) -> list[Any]:
         """One query on one stream, which spares it the events."""
-        arrays, slot, stream = self.inputs.take_inputs(given), self._slot, self.lanes.stream
+        arrays, slot, stream = self.inputs.take_inputs(given), self._slot, self.contexts.stream
         with self:
-            lane = self.lane(arrays)
-            targets = self._no_targets if out is None else self.outputs.take_outputs(out, lane.output_shapes)
+            context = self.context_for(arrays)
+            targets = (
+                self._no_targets if out is None else self.outputs.take_outputs(out, context.output_shapes)
+            )
             try:
-                shapes = slot.compute(lane, slot.upload(arrays, stream, overlapped=False), targets)
+                shapes = slot.compute(context, slot.upload(arrays, stream, overlapped=False), targets)
                 results = slot.download(shapes, targets, stream)
             finally:
                 self.gpu.synchronize(stream)  # whatever happened, the caller's arrays are the caller's again
@@ -169,7 +174,7 @@ class Executor:
         return (
             self._spare_slots.pop()
             if self._spare_slots
-            else QuerySlot(self._holdings, self.inputs, self.outputs)
+            else QuerySlot(self._resources, self.inputs, self.outputs)
         )
 
     def _submit(self, slot: QuerySlot, arrays: Sequence[Array], timed: bool) -> None:
@@ -183,10 +188,10 @@ class Executor:
             return stream
 
         with self:
-            lane = self.lane(arrays)
+            context = self.context_for(arrays)
             addresses = slot.upload(arrays, begin(0))
             begin(1)
-            shapes = slot.compute(lane, addresses, self._no_targets)
+            shapes = slot.compute(context, addresses, self._no_targets)
             slot.results = slot.download(shapes, self._no_targets, begin(2))
             self.gpu.record(slot.ends[2], self._streams[2])
 
@@ -212,5 +217,20 @@ class Executor:
         with self._lock:
             if not self._closed:
                 self._closed = True
-                with self.gpu, self._holdings:
+                with self.gpu, self._resources:
                     self._drain()
+
+
+def infer(request: Infer, toolkit: Toolkit) -> Path:
+    gpu, path = toolkit.require_gpu("run an engine"), toolkit.job.out / "outputs.samples"
+    with closing(Executor(toolkit.trt, gpu, request.plan, max_graphs=0)) as executor:
+
+        def outputs() -> Iterator[Feed]:
+            for done, feed in enumerate(read_samples(request.samples)):
+                toolkit.job.reporter.progress("Running the engine", done, None)
+                arrays = executor.call(executor.inputs.cast_floats(feed), None, copy=False)
+                yield dict(zip(executor.outputs.names, arrays))
+
+        count = write_samples(path, outputs())
+    toolkit.job.reporter.progress("Running the engine", count, count)
+    return path

@@ -8,11 +8,10 @@ from typing import Any, Iterable, Mapping, Sequence
 import numpy as np
 
 from planforge.runtime.errors import InputError
-from planforge.runtime.inference.arrays import Ports, choose_profile, complete_shapes, repeat_to
-from planforge.runtime.inference.infer import as_inputs
+from planforge.runtime.inference.arrays import IoTensors, repeat_to
 from planforge.runtime.messages import Profile, Shape
 from planforge.runtime.samples import Feed
-from planforge.runtime.tensorrt.tensors import show_range
+from planforge.runtime.tensorrt.tensors import choose_profile, complete_shapes, show_range
 
 MOST_QUERIES = 4
 
@@ -47,7 +46,7 @@ def _batch_range(profile: Profile) -> tuple[int, int, int]:
     return (first.min[0], first.opt[0], first.max[0]) if first.opt else (0, 0, 0)
 
 
-def from_samples(samples: Iterable[Feed], inputs: Ports, shapes: dict[str, Shape]) -> list[list[Any]]:
+def from_samples(samples: Iterable[Feed], inputs: IoTensors, shapes: dict[str, Shape]) -> list[list[Any]]:
     """Queries of real data: samples cut or repeated to `shapes`, and stacked to fill the batch."""
     batch = max((shape[0] for shape in shapes.values() if shape), default=1)
 
@@ -61,7 +60,7 @@ def from_samples(samples: Iterable[Feed], inputs: Ports, shapes: dict[str, Shape
     stacked = (
         {name: _stack([f[name] for f in group], shapes[name]) for name in shapes} for group in groups if group
     )
-    return [inputs.take_inputs(as_inputs(feed, inputs)) for feed in stacked]
+    return [inputs.take_inputs(inputs.cast_floats(feed)) for feed in stacked]
 
 
 def _stack(arrays: list[np.ndarray], shape: Shape) -> np.ndarray:
@@ -70,7 +69,7 @@ def _stack(arrays: list[np.ndarray], shape: Shape) -> np.ndarray:
     return repeat_to(np.concatenate([repeat_to(array, (len(array), *shape[1:])) for array in arrays]), shape)
 
 
-def generated(inputs: Ports, shapes: dict[str, Shape], profile: Profile) -> list[list[Any]]:
+def generated(inputs: IoTensors, shapes: dict[str, Shape], profile: Profile) -> list[list[Any]]:
     """Floats from 0 to 1. Integers are 0 or 1, which any index, token or mask may be."""
     random = np.random.default_rng(0)
 

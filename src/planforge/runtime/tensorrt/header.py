@@ -6,6 +6,7 @@ NVIDIA does not specify the format. The tags and the place of the version were r
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -87,3 +88,12 @@ def _read_prefix(file: BinaryIO) -> dict[str, Any] | None:
             return metadata
     file.seek(0)
     return None
+
+
+def version_number(version: str) -> int:
+    """The number that TensorRT `version`, such as 8.5.2.2 or 10.3, writes in a cache and wants to read."""
+    match = re.fullmatch(r"v?([0-9]{1,2})\.([0-9]{1,2})(?:\.([0-9]{1,2}))?(?:[.+-].*)?", version.strip())
+    if not match:
+        raise InputError(f"{version!r} is not a TensorRT version; write it like 8.5.2 or 10.3.0")
+    major, minor, patch = (int(part or 0) for part in match.groups())
+    return major * (10000 if major >= 10 else 1000) + minor * 100 + patch

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+import math
+from typing import Any, Iterable, Mapping, Sequence
 
-from planforge.runtime.messages import Shape, ShapeRange
+from planforge.runtime.errors import InputError
+from planforge.runtime.messages import Profile, Shape, ShapeRange
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
 
@@ -28,3 +30,55 @@ def show_range(allowed: ShapeRange) -> str:
     return show_shape(
         least if least == most else f"{least}..{most}" for least, most in zip(allowed.min, allowed.max)
     )
+
+
+def choose_profile(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> int:
+    """Of the profiles that hold these shapes, the one that was tuned for the nearest."""
+
+    def distance(index: int) -> float:
+        return sum(
+            abs(math.log((size + 1) / (best + 1)))
+            for name, shape in shapes.items()
+            for size, best in zip(shape, profiles[index][name].opt)
+        )
+
+    holding = [
+        index
+        for index, profile in enumerate(profiles)
+        if all(within(shape, profile[name]) for name, shape in shapes.items())
+    ]
+    if not holding:
+        raise InputError(_out_of_range(profiles, shapes))
+    return min(holding, key=distance)
+
+
+def _out_of_range(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> str:
+    for name, shape in shapes.items():
+        if not any(within(shape, profile[name]) for profile in profiles):
+            allowed = " or ".join(dict.fromkeys(show_range(profile[name]) for profile in profiles))
+            return f"Input {name!r} has the shape {show_shape(shape)}, but the engine takes {allowed}."
+    allowed = "; or ".join(", ".join(f"{name} {show_range(p[name])}" for name in shapes) for p in profiles)
+    return f"No one profile holds {show_shapes(shapes)}. The engine takes {allowed}."
+
+
+def show_shapes(shapes: Mapping[str, Shape]) -> str:
+    return ", ".join(f"{name} {show_shape(shape)}" for name, shape in shapes.items())
+
+
+def complete_shapes(profiles: Sequence[Profile], given: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
+    """A shape for every input, in the engine's order.
+
+    An engine does not say which dimensions are one, so those with the same place and range are taken to be.
+    """
+    if unknown := sorted(given.keys() - profiles[0].keys()):
+        raise InputError(
+            f"The engine has no input {', '.join(unknown)}. Its inputs are {', '.join(profiles[0])}."
+        )
+    shapes = {name: tuple(shape) for name, shape in given.items()}
+    profile = profiles[choose_profile(profiles, shapes)]
+    axes = {name: list(enumerate(zip(each.min, each.opt, each.max))) for name, each in profile.items()}
+    sizes = {axis: size for name, shape in shapes.items() for axis, size in zip(axes[name], shape)}
+    return {
+        name: shapes.get(name, tuple(sizes.get(axis, best) for axis, best in zip(axes[name], allowed.opt)))
+        for name, allowed in profile.items()
+    }

@@ -6,11 +6,10 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Iterator
 
-from planforge.runtime.cuda.driver import Gpu, NoGpuError
-from planforge.runtime.cuda.gpus import open_gpu
+from planforge.runtime.cuda.driver import Gpu, NoGpuError, open_gpu
 from planforge.runtime.errors import PlanforgeError
+from planforge.runtime.messages import Job
 from planforge.runtime.tensorrt import compat
-from planforge.runtime.worker.job import Job
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,7 @@ class Toolkit:
 @contextmanager
 def open_toolkit(job: Job) -> Iterator[Toolkit]:
     """Within the block the GPU's context is current and TensorRT's log goes to the job's reporter."""
+    job.out.mkdir(parents=True, exist_ok=True)
     trt = compat.load(job.runtime)
     try:
         toolkit = Toolkit(job, trt, open_gpu(job.device))

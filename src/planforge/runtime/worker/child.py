@@ -15,14 +15,16 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
-from typing import IO, Any, Callable, NoReturn
+from typing import IO, Any, Callable, Iterator, NoReturn
 
+from planforge.runtime.errors import PlanforgeError
+from planforge.runtime.messages import GpuAccess, Job, Request
 from planforge.runtime.progress import Level, Reporter
 from planforge.runtime.worker import wire
-from planforge.runtime.worker.dispatch import answer
-from planforge.runtime.worker.job import Job
+from planforge.runtime.worker.lock import gpu_identity, gpu_turn
 
 PR_SET_PDEATHSIG = 1
 PROGRESS_SECONDS = 0.1
@@ -33,29 +35,29 @@ class Child:
 
     def __init__(self, private: list[int]) -> None:
         """`private` are the parent's descriptors that the child must not keep open."""
-        orders, messages, output = os.pipe(), os.pipe(), os.pipe()
+        requests, messages, output = os.pipe(), os.pipe(), os.pipe()
         self._pid = os.fork()
         if self._pid == 0:
-            _close(*private, orders[1], messages[0], output[0])
-            _live(orders[0], messages[1], output[1])
+            _close(*private, requests[1], messages[0], output[0])
+            _child_main(requests[0], messages[1], output[1])
         os.setpgid(self._pid, self._pid)
-        _close(orders[0], messages[1], output[1])
-        self._orders = os.fdopen(orders[1], "wb")
+        _close(requests[0], messages[1], output[1])
+        self._requests = os.fdopen(requests[1], "wb")
         self._messages = os.fdopen(messages[0], "rb")
         self._output = os.fdopen(output[0], "rb")
-        self._last_words: collections.deque[str] = collections.deque(maxlen=15)
+        self._last_output: collections.deque[str] = collections.deque(maxlen=15)
         self._status: int | None = None
 
     def run(
-        self, order: wire.Envelope, send: Callable[[object], None]
+        self, envelope: wire.Envelope, send: Callable[[object], None]
     ) -> wire.Done | wire.Failed | wire.Died:
         """Pass on all that the job says until it ends. By then it has left the GPU."""
         echo = threading.Thread(target=self._echo, args=(send,), daemon=True)
         echo.start()
         outcome = None
         with suppress(EOFError, BrokenPipeError):
-            self._orders.write(wire.pack(order))
-            self._orders.close()
+            self._requests.write(wire.pack(envelope))
+            self._requests.close()
             while outcome is None:
                 message = wire.unpack(self._messages)
                 if isinstance(message, (wire.Done, wire.Failed)):
@@ -64,7 +66,7 @@ class Child:
                     send(message)
         status = self.end()
         echo.join(1)
-        return outcome or wire.Died(status, "\n".join(self._last_words))
+        return outcome or wire.Died(status, "\n".join(self._last_output))
 
     def end(self) -> int:
         """Kill the job and all that it started. The status of one that was already dying stands."""
@@ -78,7 +80,7 @@ class Child:
     def _echo(self, send: Callable[[object], None]) -> None:
         while data := self._output.readline(4096):
             if line := data.decode(errors="replace").rstrip():
-                self._last_words.append(line)
+                self._last_output.append(line)
                 send(wire.LogRecord("debug", line))
 
 
@@ -106,15 +108,15 @@ class _RelayReporter(Reporter):
             self.send(wire.Progress(task, done, total))
 
 
-def _live(orders: int, messages: int, output: int) -> NoReturn:
+def _child_main(requests: int, messages: int, output: int) -> NoReturn:
     """The child's whole life. It skips Python's shutdown, where pycuda and TensorRT are apt to abort."""
     status = 1
     try:
         _isolate(output)
         relay = _RelayReporter(os.fdopen(messages, "wb"))
-        order: Any = wire.unpack(os.fdopen(orders, "rb"))
-        job = Job(order.runtime, order.device, Path(order.out), relay)
-        outcome = answer(order.request, job, relay.send)
+        envelope: Any = wire.unpack(os.fdopen(requests, "rb"))
+        job = Job(envelope.runtime, envelope.device, Path(envelope.out), relay)
+        outcome = _answer(envelope.request, job, relay.send)
         sys.stdout.flush()
         ctypes.CDLL(None).fflush(None)
         relay.send(outcome)
@@ -132,7 +134,7 @@ def _isolate(output: int) -> None:
     os.dup2(output, 2)
     faulthandler.enable(all_threads=False)
     if sys.platform == "linux":
-        # If the parent died before this call, reading the order fails instead.
+        # If the parent died before this call, reading the envelope fails instead.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL))
         with suppress(OSError):  # when memory runs out, lose the job and not the device's own services
             Path("/proc/self/oom_score_adj").write_text("1000")
@@ -141,3 +143,41 @@ def _isolate(output: int) -> None:
 def _close(*descriptors: int) -> None:
     for descriptor in descriptors:
         os.close(descriptor)
+
+
+def _answer(request: Request[Any], job: Job, send: Callable[[object], None]) -> wire.Done | wire.Failed:
+    try:
+        with _holding_gpu(request.gpu_access, job, send):
+            return wire.Done(request.run(job))
+    except PlanforgeError as error:
+        return wire.Failed.of(error)
+    except Exception as error:
+        for line in traceback.format_exc().splitlines():
+            job.reporter.log("debug", line)
+        return wire.Failed.of(PlanforgeError(_explain(error)))
+
+
+@contextmanager
+def _holding_gpu(access: GpuAccess | None, job: Job, send: Callable[[object], None]) -> Iterator[None]:
+    send(wire.Started())  # start the time limit now: a hung driver can stall even the search for the GPU
+    if access is None:
+        yield
+        return
+    if access is GpuAccess.TIMES_TACTICS and (job.runtime == "rtx" or not find_spec("tensorrt")):
+        access = GpuAccess.SHARED  # TensorRT-RTX builds on the CPU
+    gpu = gpu_identity(job.device)
+    send(wire.Queued())
+    with gpu_turn(gpu, access, job.reporter):
+        send(wire.Started())
+        yield
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return (
+            f"{sys.executable} has no module {error.name}. Install it there, or set the target's python "
+            "to an interpreter that has it."
+        )
+    if isinstance(error, MemoryError):
+        return "The worker ran out of memory. Set a smaller workspace, or stop other programs on the device."
+    return f"The worker failed with {type(error).__name__}: {error}"

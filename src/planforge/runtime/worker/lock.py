@@ -8,7 +8,6 @@ that times kernels, since two of those would each choose by the other's noise.
 from __future__ import annotations
 
 import ctypes
-import enum
 import fcntl
 import os
 import time
@@ -17,20 +16,15 @@ from pathlib import Path
 from typing import Iterator
 
 from planforge.runtime.errors import PlanforgeError
+from planforge.runtime.messages import GpuAccess
 from planforge.runtime.progress import Reporter
 
 FOLDER_VARIABLE = "PLANFORGE_LOCK_DIR"
 DEFAULT_FOLDER = "/tmp/planforge-locks"  # not $TMPDIR, which differs between users
 
 
-class Access(enum.Enum):
-    SHARED = enum.auto()
-    TIMES_TACTICS = enum.auto()
-    ALONE = enum.auto()
-
-
 @contextmanager
-def gpu_turn(gpu: str, access: Access, reporter: Reporter) -> Iterator[None]:
+def gpu_turn(gpu: str, access: GpuAccess, reporter: Reporter) -> Iterator[None]:
     """Wait for a turn on the GPU with this identity, and say so if that takes a wait."""
 
     @contextmanager
@@ -43,10 +37,10 @@ def gpu_turn(gpu: str, access: Access, reporter: Reporter) -> Iterator[None]:
             os.close(descriptor)
 
     with ExitStack() as held:
-        if access is Access.TIMES_TACTICS:
+        if access is GpuAccess.TIMES_TACTICS:
             held.enter_context(holding("tactics", fcntl.LOCK_EX, "another build is timing kernels on it"))
         with holding("queue", fcntl.LOCK_EX, "another job is ahead in the queue"):
-            if access is Access.ALONE:
+            if access is GpuAccess.EXCLUSIVE:
                 held.enter_context(holding("use", fcntl.LOCK_EX, "a benchmark needs it alone"))
             else:
                 held.enter_context(holding("use", fcntl.LOCK_SH, "a benchmark is running on it"))

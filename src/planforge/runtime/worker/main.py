@@ -1,4 +1,4 @@
-"""The worker: serves one order over stdin and stdout, as `wire` lays out.
+"""The worker: serves one envelope over stdin and stdout, as `wire` lays out.
 
 This process runs no native code. It moves files, beats, and ends the job's process when the caller goes.
 """
@@ -22,7 +22,7 @@ from planforge.runtime.worker import codec, transfer, wire
 from planforge.runtime.worker.cache import Cache
 from planforge.runtime.worker.child import Child
 
-GOODBYES = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGALRM)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGALRM)
 
 
 class CallerGone(BaseException):
@@ -32,8 +32,8 @@ class CallerGone(BaseException):
 class Caller:
     """The worker's end of the channel."""
 
-    def __init__(self, outlet: int) -> None:
-        self._outlet = os.fdopen(outlet, "wb")
+    def __init__(self, stdout: int) -> None:
+        self._stdout = os.fdopen(stdout, "wb")
         self._sending = threading.Lock()
         self._inbox: queue.Queue[Any] = queue.Queue(maxsize=16)
         for task in (self._listen, self._beat):
@@ -43,8 +43,8 @@ class Caller:
         data = wire.pack(message)
         with self._sending:
             try:
-                self._outlet.write(data)
-                self._outlet.flush()
+                self._stdout.write(data)
+                self._stdout.flush()
             except OSError:
                 _interrupt()
 
@@ -52,37 +52,37 @@ class Caller:
         return self._inbox.get()
 
     def _listen(self) -> None:
-        patience, message = 0.0, None
+        silence_timeout, message = 0.0, None
         try:
             while not isinstance(message, wire.Bye):
                 message = wire.unpack(sys.stdin.buffer)
                 if isinstance(message, wire.Envelope):
-                    patience = message.patience
+                    silence_timeout = message.silence_timeout
                 # A pulled cable closes nothing: only the silence tells.
-                signal.setitimer(signal.ITIMER_REAL, patience)
-                if not isinstance(message, wire.Beat):
+                signal.setitimer(signal.ITIMER_REAL, silence_timeout)
+                if not isinstance(message, wire.Heartbeat):
                     self._inbox.put(message)
         except (EOFError, OSError):
             _interrupt()
         except Exception as error:
-            self.send(wire.Failed.of(PlanforgeError(f"The worker cannot read its order: {error}")))
+            self.send(wire.Failed.of(PlanforgeError(f"The worker cannot read its request: {error}")))
             _interrupt()
 
     def _beat(self) -> None:
         while True:
-            self.send(wire.Beat())
-            time.sleep(wire.BEAT_SECONDS)
+            self.send(wire.Heartbeat())
+            time.sleep(wire.HEARTBEAT_SECONDS)
 
 
 def main(cache_folder: Path) -> NoReturn:
-    outlet = os.dup(1)
+    stdout = os.dup(1)
     os.dup2(2, 1)
-    child = Child(private=[outlet])
+    child = Child(private=[stdout])
     with suppress(CallerGone):
         try:
-            for number in GOODBYES:
+            for number in STOP_SIGNALS:
                 signal.signal(number, _give_up)
-            _serve(Caller(outlet), child, cache_folder)
+            _serve(Caller(stdout), child, cache_folder)
             os._exit(0)  # a thread may be reading stdin, and Python's shutdown would wait for its lock
         finally:
             child.end()
@@ -90,12 +90,12 @@ def main(cache_folder: Path) -> NoReturn:
 
 
 def _serve(caller: Caller, child: Child, cache_folder: Path) -> None:
-    order = caller.receive()
+    envelope = caller.receive()
     try:
-        if order.out is None:
-            _serve_from_cache(order, caller, child, Cache(cache_folder, order.cache_size))
+        if envelope.out is None:
+            _serve_from_cache(envelope, caller, child, Cache(cache_folder, envelope.cache_size))
         else:
-            caller.send(child.run(order, caller.send))
+            caller.send(child.run(envelope, caller.send))
     except PlanforgeError as error:
         caller.send(wire.Failed.of(error))
     except OSError as error:
@@ -104,13 +104,13 @@ def _serve(caller: Caller, child: Child, cache_folder: Path) -> None:
     child.end()
 
 
-def _serve_from_cache(order: wire.Envelope, caller: Caller, child: Child, cache: Cache) -> None:
-    if isinstance(order.request, wire.Done):
-        outcome: object = order.request
+def _serve_from_cache(envelope: wire.Envelope, caller: Caller, child: Child, cache: Cache) -> None:
+    if isinstance(envelope.request, wire.Done):
+        outcome: object = envelope.request
         if not all(cache.pin(file) for file in codec.find(outcome, wire.File)):
             raise UnreachableError("the device lost the job's results before they were fetched")
     else:
-        outcome = _run_on_copies(order, caller, child, cache)
+        outcome = _run_on_copies(envelope, caller, child, cache)
     caller.send(outcome)
     files = {file.digest: file for file in codec.find(outcome, wire.File)}
     while isinstance(want := caller.receive(), wire.Want):
@@ -118,11 +118,11 @@ def _serve_from_cache(order: wire.Envelope, caller: Caller, child: Child, cache:
     cache.release()  # not after a drop, when the next try needs what is there
 
 
-def _run_on_copies(order: wire.Envelope, caller: Caller, child: Child, cache: Cache) -> object:
-    cache.obtain(codec.find(order.request, wire.File), caller)
-    request = codec.substitute(order.request, wire.File, cache.path)
+def _run_on_copies(envelope: wire.Envelope, caller: Caller, child: Child, cache: Cache) -> object:
+    cache.obtain(codec.find(envelope.request, wire.File), caller)
+    request = codec.substitute(envelope.request, wire.File, cache.path)
     with cache.job_folder() as out:
-        outcome = child.run(replace(order, request=request, out=str(out)), caller.send)
+        outcome = child.run(replace(envelope, request=request, out=str(out)), caller.send)
         keep = functools.lru_cache(None)(lambda path: cache.keep(path, out))  # a path may be named twice
         return codec.substitute(outcome, Path, keep)
 
@@ -132,6 +132,6 @@ def _interrupt() -> None:
 
 
 def _give_up(*_: object) -> NoReturn:
-    for number in GOODBYES:
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
     raise CallerGone

@@ -11,7 +11,7 @@ A message is one line of JSON. A line that is just a number announces that many 
                               <-    bytes ...
     Bye                       ->
 
-Both sides send Beat in between. The worker ends its job as soon as its input closes.
+Both sides send Heartbeat in between. The worker ends its job as soon as its input closes.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from planforge.runtime import errors
 from planforge.runtime.progress import Level
 from planforge.runtime.worker import codec
 
-BEAT_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Envelope:
     device: int
     out: str | None  # the caller's folder, or None where the worker cannot see the caller's files
     cache_size: int
-    patience: float  # seconds of silence after which the caller counts as gone; 0 for ever
+    silence_timeout: float  # seconds of silence after which the caller counts as gone; 0 for ever
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Want:
 
 
 @dataclass(frozen=True)
-class Beat:
+class Heartbeat:
     """Still here."""
 
 
@@ -110,7 +110,7 @@ class Died:
     """The job's process ended without an answer. A negative status is a signal."""
 
     status: int
-    last_words: str
+    last_output: str
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Bye:
 
 
 class Channel(Protocol):
-    """One end of the conversation. `receive` never returns a Beat."""
+    """One end of the conversation. `receive` never returns a Heartbeat."""
 
     def send(self, message: object) -> None: ...
 
