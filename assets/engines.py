@@ -11,7 +11,7 @@ from planforge.assets.metadata import metadata_of, timing_cache_metadata
 from planforge.assets.models import calibration_targets
 from planforge.assets.partitions import partitions, same_target
 from planforge.assets.reporting import ensure, materialised, plain_failures
-from planforge.precision.formats import QUANTIZED
+from planforge.precision.formats import WITH_RANGES
 from planforge.project.specs import engine_spec, targets_of
 from planforge.resources.gpu import GpuResource
 from planforge.resources.run_log import Context
@@ -65,7 +65,7 @@ def _calibration_deps(model: ModelSteps, precision: str) -> list[dg.AssetKey | d
     if settings is None or precision == "fp32":
         return []
     cache, on_target = key(model.name, "calibration_cache"), calibration_targets(model)
-    if precision in QUANTIZED or not (on_target or settings.cache):
+    if precision in WITH_RANGES or not (on_target or settings.cache):
         return [same_target(cache) if on_target else cache]
     return [dataset_key(settings.dataset)] if settings.dataset else []
 

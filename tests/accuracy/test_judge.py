@@ -10,6 +10,7 @@ from planforge.accuracy.settings import AccuracySettings
 from planforge.accuracy.verdict import Verdict
 from planforge.graph.analysis.ordering import Rows, reorderable_outputs
 from planforge.graph.session import Session
+from planforge.precision.formats import FORMATS
 from planforge.runtime.errors import InputError
 from planforge.steps.keys import keyed
 from tests.support import models
@@ -22,7 +23,7 @@ def random():
 
 def judged(pairs, precision="int8", unordered=None, **settings):
     """Each pair is (reference, candidate[, label]); a bare array stands for an output called `out`."""
-    judge = Judge(AccuracySettings(**settings).with_defaults(precision), unordered)
+    judge = Judge(AccuracySettings(**settings).with_defaults(FORMATS[precision].gates), unordered)
     for *sides, label in (pair if len(pair) == 3 else (*pair, None) for pair in pairs):
         judge.add(*(side if isinstance(side, dict) else {"out": side} for side in sides), label)
     return judge.verdict()
@@ -153,9 +154,12 @@ def test_malformed_settings_are_refused(output):
 
 
 def test_defaults_yield_to_the_user_and_survive_a_round_trip():
-    settings = AccuracySettings(min_cosine=0.9, max_top1_drop=0.1).with_defaults("int8")
+    settings = AccuracySettings(min_cosine=0.9, max_top1_drop=0.1).with_defaults(FORMATS["int8"].gates)
     assert (settings.min_snr_db, settings.allow_for_chance) == (None, ("min_top1_agreement",))
-    assert AccuracySettings.model_validate(settings.model_dump()).with_defaults("int8") == settings
+    assert (
+        AccuracySettings.model_validate(settings.model_dump()).with_defaults(FORMATS["int8"].gates)
+        == settings
+    )
 
 
 def test_new_nan_fails_and_the_verdict_is_still_json():

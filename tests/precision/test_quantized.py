@@ -4,12 +4,13 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from planforge.graph.io.files import signature_of
 from planforge.precision.convert import Converted, Recipe, convert
 from planforge.precision.formats import KeepFp32, needs_ranges
-from planforge.precision.quantize.qdq import INT8
+from planforge.precision.quantize.qdq import Scaling
 from planforge.precision.summary import Lift, Summary, engine_shares
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Layer, Typing
@@ -128,7 +129,7 @@ def test_fp8_spans_what_was_observed_and_leaves_out_convolutions_that_have_no_ke
 
 def test_scales_stay_above_zero_and_cover_their_range_in_fp16():
     amax = np.float32([0, 1e-9, *np.geomspace(1e-6, 1e4, 200)])
-    scales = replace(INT8, fp16_scales=True).scales(amax)
+    scales = Scaling(ir.DataType.INT8, fp16_scales=True).scales(amax)
     assert (scales.astype(np.float16) == scales).all()
     assert (scales > 0).all()
     assert (scales * 127.5 > amax).all()

@@ -17,7 +17,7 @@ from planforge.runtime.samples import Feed
 
 
 class Judge:
-    """Applies the gates that `settings` holds, so give it `settings.with_defaults(precision)`.
+    """Applies the gates that `settings` holds, so give it `settings.with_defaults(...)`.
 
     `unordered` is `graph.ordering.reorderable_outputs(model)`.
     """

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from planforge.accuracy.gates import check_error, check_noise
-from planforge.accuracy.settings import AccuracySettings, Gates, OutputSettings
+from planforge.accuracy.settings import AccuracySettings, DefaultGates, Gates, OutputSettings
 from planforge.accuracy.verdict import Figures, Metrics, Verdict
 
 
@@ -32,11 +32,11 @@ def shortfalls(verdict: Verdict, settings: AccuracySettings) -> Iterator[str]:
 
 
 def require_checked(
-    verdict: Verdict, settings: AccuracySettings, precision: str, label_problem: str | None
+    verdict: Verdict, settings: AccuracySettings, defaults: DefaultGates, label_problem: str | None
 ) -> Verdict:
     """The verdict, failed if a gate that the user set had nothing to check. `settings` has its defaults."""
     problem = label_problem or verdict.label_problem
-    unchecked = [*_unchecked_on_values(verdict, settings, precision)]
+    unchecked = [*_unchecked_on_values(verdict, settings, defaults)]
     if settings.gates_on_labels and (why := problem or _why_no_drop(verdict)):
         unchecked.append(f"`max_top1_drop` could not be checked: {why}. Mend the labels, or remove the gate")
     elif problem:
@@ -50,10 +50,11 @@ def _why_no_drop(verdict: Verdict) -> str | None:
     return None if verdict.task.reference else "the FP32 model itself gets none of the labels right"
 
 
-def _unchecked_on_values(verdict: Verdict, settings: AccuracySettings, precision: str) -> Iterator[str]:
-    default = AccuracySettings().with_defaults(precision)
+def _unchecked_on_values(
+    verdict: Verdict, settings: AccuracySettings, defaults: DefaultGates
+) -> Iterator[str]:
     chosen = {name: getattr(settings, name) for name in Gates.model_fields}
-    if settings.min_snr_db == default.min_snr_db:
+    if settings.min_snr_db == defaults.min_snr_db:
         del chosen["min_snr_db"]
     if "min_top1_agreement" in settings.allow_for_chance:
         del chosen["min_top1_agreement"]

@@ -2,13 +2,21 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from planforge.settings import AnyCase, LocalPath, Settings
 
 Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class DefaultGates(NamedTuple):
+    """The limits that a precision sets where the project file sets none."""
+
+    min_snr_db: float
+    min_top1_agreement: float
+    max_top1_drop: float
 
 
 class Gates(Settings):
@@ -124,8 +132,8 @@ class AccuracySettings(Gates):
     headroom_db: Annotated[float, Field(ge=0, le=100)] | None = None
     """How far inside the budget `fallback: auto` aims. Default: 1, and more for INT8 on few samples."""
 
-    def with_defaults(self, precision: str) -> Self:
-        snr_db, agreement, drop = _DEFAULTS[precision]
+    def with_defaults(self, defaults: DefaultGates) -> Self:
+        snr_db, agreement, drop = defaults
         counted = {"min_top1_agreement": agreement, "max_top1_drop": drop}
         unset = {name: limit for name, limit in counted.items() if getattr(self, name) is None}
         lenient = tuple(sorted({*self.allow_for_chance, *unset}))
@@ -143,14 +151,3 @@ class AccuracySettings(Gates):
     def files(self) -> list[Path]:
         """The user's code, whose contents belong in a key."""
         return [output.function.file for _, output in sorted(self.outputs.items()) if output.function]
-
-
-# Least SNR in dB, least top-1 agreement, largest top-1 drop. FP32 leaves room for TF32, which
-# TensorRT uses by default and whose mantissa is no longer than FP16's.
-_DEFAULTS = {
-    "fp32": (35.0, 0.99, 0.005),
-    "fp16": (30.0, 0.98, 0.005),
-    "bf16": (20.0, 0.95, 0.01),
-    "int8": (15.0, 0.90, 0.02),
-    "fp8": (15.0, 0.90, 0.02),
-}

@@ -13,6 +13,7 @@ from planforge.cli.terminal import Terminal
 from planforge.oneshot.pictures import SampleFlags
 from planforge.oneshot.scratch import given
 from planforge.oneshot.shapes import ShapeFlags
+from planforge.precision.formats import FORMATS
 from planforge.reports.wording import size
 from planforge.runtime.errors import InputError
 
@@ -32,7 +33,7 @@ def convert(
     onnx_dir: Annotated[Path | None, typer.Option(help="Convert every model in this folder.")] = None,
     output_dir: Annotated[Path | None, typer.Option(help="Write <stem>.plan here.")] = None,
     precision: Annotated[
-        str | None, typer.Option(help="fp32, fp16, bf16, int8 or fp8. Default: fp16.")
+        str | None, typer.Option(help=f"One of {', '.join(FORMATS)}. Default: fp16.")
     ] = None,
     fp16: Annotated[bool, typer.Option("--fp16", help="The same as --precision fp16.")] = False,
     fp32: Annotated[bool, typer.Option("--fp32", help="The same as --precision fp32.")] = False,

@@ -17,7 +17,7 @@ from planforge.oneshot.shapes import ShapeFlags
 from planforge.planning.planner import Planner
 from planforge.planning.runner import Runner
 from planforge.planning.watcher import NOBODY, Watcher
-from planforge.precision.formats import QUANTIZED, needs_ranges
+from planforge.precision.formats import WITH_RANGES, needs_ranges
 from planforge.project.guesses import takes_tokens
 from planforge.project.loader import project_from
 from planforge.project.scaffold import name_for
@@ -50,11 +50,11 @@ def convert(engines: Mapping[Path, Path], conversion: Conversion, watcher: Watch
     """`engines` maps each ONNX file to its engine file. All are checked before any is built."""
     signatures = _read_all(list(engines))
     conversion.shapes.require_used(list(signatures.values()))
-    if conversion.precision.lower() in QUANTIZED and not (
+    if conversion.precision.lower() in WITH_RANGES and not (
         conversion.calibration_cache or conversion.samples.path
     ):
         _require_own_scales(signatures, conversion.precision)
-    if conversion.calibration_cache and conversion.precision.lower() not in QUANTIZED:
+    if conversion.calibration_cache and conversion.precision.lower() not in WITH_RANGES:
         raise InputError(f"{conversion.precision.upper()} reads no calibration cache. Add --precision int8.")
     names = _names(list(engines))
     models = {names[onnx]: _model(onnx, signatures[onnx], conversion, watcher) for onnx in engines}
@@ -150,7 +150,7 @@ def _read_all(paths: list[Path]) -> dict[Path, Signature]:
 
 def _require_own_scales(signatures: Mapping[Path, Signature], precision: str) -> None:
     for path, signature in signatures.items():
-        if needs_ranges("int8", signature.operators):
+        if needs_ranges(precision.lower(), signature.operators):
             raise InputError(
                 f"{precision.upper()} needs ranges for {path}. Give a cache (--calibration-cache) "
                 "or samples to calibrate on (--images-dir)."

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from planforge.planning.planner import Planner
-from planforge.precision.formats import QUANTIZED
+from planforge.precision.formats import WITH_RANGES
 from planforge.project.specs import EngineSpec
 from planforge.store.manifest import Manifest
 
@@ -41,7 +41,7 @@ class Record:
     @property
     def failed(self) -> bool:
         """Ranges made for real data do not suit noise, so generated inputs cannot fail a quantized engine."""
-        excused = self.precision in QUANTIZED and self.accuracy["data"] == "generated"
+        excused = self.precision in WITH_RANGES and self.accuracy["data"] == "generated"
         return self.accuracy["verdict"] == "fail" and not excused
 
     def to_json(self) -> bytes:

@@ -13,7 +13,7 @@ from planforge.precision.costs import Costs, count_costs
 from planforge.precision.editor import Editor
 from planforge.precision.flags import flags_and_pins
 from planforge.precision.float import casts
-from planforge.precision.formats import QUANTIZED
+from planforge.precision.formats import WITH_QDQ
 from planforge.precision.ops import name_of
 from planforge.precision.plan import PrecisionPlan, is_prequantized, make_plan, usable
 from planforge.precision.quantize import implicit, qdq
@@ -23,8 +23,6 @@ from planforge.precision.summary import Lift, Summary, total_shares
 from planforge.runtime.messages import Typing
 
 __all__ = ["Converted", "Recipe", "SourceModel", "convert"]
-
-_WIDTHS = {"int8": 8, "fp8": 8, "fp16": 16, "bf16": 16, "fp32": 32}
 
 
 @dataclass(frozen=True)
@@ -71,8 +69,9 @@ class SourceModel:
         if any(node.op_type in ops.LAYERS for node in narrow):
             computing = (node for node in model.graph.all_nodes() if node.op_type != "Cast")
             authors_fp32 = frozenset(name_of(node) for node in computing if node not in narrow)
-        if recipe.precision == "fp8" and recipe.ranges is not None and recipe.observed:
-            # FP8 is as exact near zero whatever its range, so clipping gains nothing.
+        is_integer = ops.DTYPES[recipe.precision].is_integer()
+        if recipe.format.uses_qdq and not is_integer and recipe.ranges is not None and recipe.observed:
+            # A floating-point format keeps its relative error at any range, so clipping gains nothing.
             peaks = {name: amax for name, amax in recipe.observed.items() if usable(amax)}
             recipe = replace(recipe, ranges={**recipe.ranges, **peaks})
         if recipe.by_cache and recipe.ranges is not None:
@@ -85,9 +84,9 @@ class SourceModel:
         return is_prequantized(self.model)
 
     @property
-    def format(self) -> qdq.Format:
+    def scaling(self) -> qdq.Scaling:
         fp16_scales = self.recipe.strong and self.recipe.floats == "fp16"
-        return replace(qdq.FORMATS[self.recipe.precision], fp16_scales=fp16_scales)
+        return qdq.Scaling(ops.DTYPES[self.recipe.precision], fp16_scales)
 
     def lifting(self, lifts: tuple[Lift, ...]) -> "SourceModel":
         return replace(self, recipe=replace(self.recipe, lifted=self.recipe.lifted + lifts))
@@ -134,16 +133,15 @@ def _past_casts(model: ir.Model, ranges: Mapping[str, float] | None) -> Mapping[
 
 
 def _least_opset(recipe: Recipe, prequantized: bool) -> int:
-    if recipe.precision == "bf16":
-        return min(22, recipe.abilities.max_opset)  # TensorRT took BF16 convolutions before ONNX did
-    quantized = prequantized or recipe.precision in QUANTIZED
-    fp16_scales = quantized and recipe.strong and recipe.floats != "fp32"
-    return 19 if fp16_scales or recipe.precision == "fp8" else LOWEST_OPSET
+    # TensorRT took BF16 convolutions before ONNX did, so the newest opset that it parses is enough for them.
+    opset = min(recipe.format.least_opset, recipe.abilities.max_opset)
+    fp16_scales = (prequantized or recipe.format.uses_qdq) and recipe.strong and recipe.floats != "fp32"
+    return max(opset, qdq.HALF_SCALES_OPSET if fp16_scales else LOWEST_OPSET)
 
 
 def _write_qdq(model: ir.Model, source: SourceModel, plan: PrecisionPlan) -> None:
     recipe, ranges = source.recipe, source.recipe.ranges or {}
-    quantizer = qdq.Quantizer(model, source.format)
+    quantizer = qdq.Quantizer(model, source.scaling)
     readers = place(model.graph, plan, ranges)
     for value, amax in shared_ranges(readers, ranges).items():
         quantizer.activation(value, amax, readers[value])
@@ -162,17 +160,17 @@ def _summarise(source: SourceModel, plan: PrecisionPlan) -> Summary:
         return plan.quantized.get(name) or (recipe.floats if name in plan.lowered else "fp32")
 
     shares = total_shares((precision_of(name), cost) for name, cost in costs.items())
-    effective = min(shares, key=_WIDTHS.__getitem__, default="fp32")
+    effective = min(shares, key=lambda name: ops.DTYPES[name].bitwidth, default="fp32")
     lifted = tuple(
         Lift(name, node.op_type, precision_of(name), plan.reasons[name], costs.get(name, 0.0))
         for node in source.model.graph.all_nodes()
         if (name := name_of(node)) in plan.reasons
         and (ops.activations(node) or name in costs)
-        and _WIDTHS[precision_of(name)] > _WIDTHS[recipe.precision]
+        and ops.DTYPES[precision_of(name)].bitwidth > ops.DTYPES[recipe.precision].bitwidth
     )
     warnings = list(plan.warnings)
     asked, got = recipe.precision.upper(), effective.upper()
-    if effective != recipe.precision and effective in QUANTIZED:
+    if effective != recipe.precision and effective in WITH_QDQ:
         warnings.append(f"The model's own Q/DQ nodes make this engine {got}, although {asked} was asked for.")
     elif effective != recipe.precision:
         warnings.append(f"No layer is left in {asked}: this engine is {got}.")

@@ -5,6 +5,7 @@ import onnx_ir as ir
 from planforge.graph.nodes import is_custom, subgraphs
 from planforge.precision import ops
 from planforge.precision.float import casts
+from planforge.precision.formats import WITH_QDQ
 from planforge.precision.plan import PrecisionPlan
 from planforge.precision.quantize.implicit import outside_int8
 from planforge.runtime.messages import Typing
@@ -16,11 +17,11 @@ def flags_and_pins(model: ir.Model, plan: PrecisionPlan, floats: str, by_cache: 
     values = (value for node in nodes for value in (*node.inputs, *node.outputs) if value)
     if any(value.dtype == ops.DTYPES["fp16"] for value in values):
         flags.add("fp16")  # without it TensorRT 8 refuses even an input of that type
-    if "fp8" not in flags and any(node.op_type in ops.QDQ for node in nodes):
+    if flags.isdisjoint(WITH_QDQ) and any(node.op_type in ops.QDQ for node in nodes):
         flags.add("int8")
     names = [ops.name_of(node) for node in nodes if _is_pinnable(node)]
     held = outside_int8(model.graph, plan) if by_cache else set()
-    if flags & {"fp16", "bf16"}:  # a pin would take a quantized layer out of INT8
+    if flags & set(ops.HALVES):  # a pin would take a quantized layer out of INT8
         fp32 = set(names) - plan.lowered - set(plan.quantized)
     else:
         fp32 = held | plan.kept if by_cache else set()

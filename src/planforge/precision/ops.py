@@ -4,10 +4,14 @@ import numpy as np
 import onnx_ir as ir
 
 from planforge.graph.nodes import attribute, constant, required
+from planforge.precision.formats import FORMATS, WITH_QDQ
 
 FLOAT = ir.DataType.FLOAT
-DTYPES = {"fp32": FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
-HALVES = (DTYPES["fp16"], DTYPES["bf16"])
+DTYPES = {name: ir.DataType[each.onnx_type] for name, each in FORMATS.items()}
+HALVES = {name: dtype for name, dtype in DTYPES.items() if name not in WITH_QDQ and dtype != FLOAT}
+"""The types narrower than FP32 that tensors are cast to."""
+QUANTIZED_TYPES = {DTYPES[name]: name for name in WITH_QDQ}
+_FLOATS = {FLOAT, *HALVES.values()}
 
 LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 """These do nearly all of the compute, and are the ones that get quantized."""
@@ -29,7 +33,7 @@ def name_of(item: ir.Node | ir.Value) -> str:
 
 
 def is_float(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.TensorType) and value.dtype in DTYPES.values()
+    return isinstance(value.type, ir.TensorType) and value.dtype in _FLOATS
 
 
 def is_constant(value: ir.Value) -> bool:

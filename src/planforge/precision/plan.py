@@ -8,16 +8,14 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from planforge.graph.nodes import constant, opset_of
+from planforge.graph.nodes import constant, opset_of, required
 from planforge.precision import ops
 from planforge.precision.float.casts import is_retypable
 from planforge.precision.float.hazards import FP16_TINY, find_hazards
-from planforge.precision.formats import QUANTIZED, KeepFp32
+from planforge.precision.formats import KeepFp32
 from planforge.precision.ops import name_of
 from planforge.precision.recipe import Recipe
 from planforge.runtime.errors import InputError
-
-_FP8_TYPES = (ir.DataType.FLOAT8E4M3FN,)
 
 
 @dataclass
@@ -50,7 +48,7 @@ def make_plan(model: ir.Model, recipe: Recipe, authors_fp32: frozenset[str]) -> 
         plan.keep(find_hazards(model.graph, recipe.floats, recipe.observed or {}))
     if is_prequantized(model):
         _follow_existing_qdq(nodes, recipe, plan)
-    elif recipe.precision in QUANTIZED:
+    elif recipe.format.uses_qdq:
         _choose_quantized(nodes, recipe, plan)
     if recipe.floats != "fp32":
         opset = opset_of(model)
@@ -90,7 +88,8 @@ def _chosen(nodes: list[ir.Node], keep: KeepFp32, warnings: list[str]) -> dict[s
 
 
 def _choose_quantized(nodes: list[ir.Node], recipe: Recipe, plan: PrecisionPlan) -> None:
-    if recipe.ranges is None:
+    needs_ranges, ranges = recipe.format.needs_ranges, recipe.ranges or {}
+    if needs_ranges and recipe.ranges is None:
         raise InputError(
             f"{recipe.precision.upper()} needs the range of each tensor, and there is no calibration. "
             "Name a calibration dataset or an existing cache."
@@ -100,8 +99,8 @@ def _choose_quantized(nodes: list[ir.Node], recipe: Recipe, plan: PrecisionPlan)
     unranged = []
     for layer in layers:
         data = ops.operands(layer)[0]
-        why = lifted.get(name_of(layer)) or _lacks_kernel(layer, recipe.precision)
-        if not why and not usable(recipe.ranges.get(name_of(data))):
+        why = lifted.get(name_of(layer)) or _lacks_kernel(layer, recipe)
+        if not why and needs_ranges and not usable(ranges.get(name_of(data))):
             why = f"the calibration has no usable range for {data.name}"
             unranged.append(name_of(data))
         if why:
@@ -115,7 +114,7 @@ def _choose_quantized(nodes: list[ir.Node], recipe: Recipe, plan: PrecisionPlan)
         )
 
 
-def _lacks_kernel(layer: ir.Node, precision: str) -> str | None:
+def _lacks_kernel(layer: ir.Node, recipe: Recipe) -> str | None:
     data, weights = ops.operands(layer)
     array = constant(weights)
     if array is None or ops.is_constant(data) or data.dtype != ops.FLOAT:
@@ -123,10 +122,11 @@ def _lacks_kernel(layer: ir.Node, precision: str) -> str | None:
     grouped = layer.attributes.get_int("group", 1) != 1
     if (layer.op_type == "MatMul" and array.ndim != 2) or (layer.op_type == "ConvTranspose" and grouped):
         return "TensorRT cannot scale these weights by output channel"
-    if precision == "fp8" and layer.op_type.startswith("Conv"):
+    if (multiple := recipe.format.channel_multiple) and layer.op_type.startswith("Conv"):
         plain = layer.op_type == "Conv" and array.ndim == 4 and not grouped
-        if not plain or array.shape[0] % 16 or array.shape[1] % 16:
-            return "FP8 convolutions must be 2D and ungrouped, with channels in multiples of 16"
+        if not plain or array.shape[0] % multiple or array.shape[1] % multiple:
+            asked = recipe.precision.upper()
+            return f"{asked} convolutions must be 2D and ungrouped, with channels in multiples of {multiple}"
     return None
 
 
@@ -135,7 +135,8 @@ def _follow_existing_qdq(nodes: list[ir.Node], recipe: Recipe, plan: PrecisionPl
         if layer.op_type in ops.LAYERS:
             sources = [value.producer() for value in ops.operands(layer)]
             if all(source and source.op_type == "DequantizeLinear" for source in sources):
-                plan.quantized[name_of(layer)] = _format_of(layer.predecessors()[0])
+                stored = required(layer.predecessors()[0]).dtype or ir.DataType.INT8
+                plan.quantized[name_of(layer)] = ops.QUANTIZED_TYPES.get(stored, "int8")
     for node in nodes:
         scales = constant(node.inputs[1]) if node.op_type in ops.QDQ else None
         if scales is not None and recipe.floats == "fp16" and scales.min() < FP16_TINY / 16:
@@ -149,11 +150,6 @@ def _follow_existing_qdq(nodes: list[ir.Node], recipe: Recipe, plan: PrecisionPl
     ]
     while mixed := [link for link in links if len(plan.kept.intersection(link)) == 1]:
         plan.kept.update(name for link in mixed for name in link)
-
-
-def _format_of(dequantize: ir.Node) -> str:
-    stored = dequantize.inputs[0]
-    return "fp8" if stored is not None and stored.dtype in _FP8_TYPES else "int8"
 
 
 def _moves_between_fp32(nodes: list[ir.Node], lowered: set[str]) -> set[str]:

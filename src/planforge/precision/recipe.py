@@ -3,7 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from planforge.precision.formats import QUANTIZED, KeepFp32, Precision, Quantization, TypingMode
+from planforge.precision.formats import (
+    FORMATS,
+    KeepFp32,
+    Precision,
+    PrecisionFormat,
+    Quantization,
+    TypingMode,
+    named_where,
+)
 from planforge.precision.summary import Lift
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Abilities, Shape
@@ -29,9 +37,13 @@ class Recipe:
     """`auto` is strong wherever that can be."""
 
     @property
+    def format(self) -> PrecisionFormat:
+        return FORMATS[self.precision]
+
+    @property
     def by_cache(self) -> bool:
         """Before TensorRT 11, DLA reads no Q/DQ nodes, so it always gets a cache."""
-        return self.precision == "int8" and (self.quantization == "cache" or self._dla_by_flags)
+        return self.format.from_cache and (self.quantization == "cache" or self._dla_by_flags)
 
     @property
     def _dla_by_flags(self) -> bool:
@@ -46,17 +58,20 @@ class Recipe:
     @property
     def floats(self) -> Precision:
         """The precision of the nodes that are neither quantized nor lifted."""
-        if self.precision in QUANTIZED:
+        if self.format.uses_qdq:
             return "fp16" if self.fp16 else "fp32"
         return self.precision
 
     def require_supported(self) -> None:
         self.require(self.precision, "Choose one of those, or build this variant for other targets only.")
         self.require(self.floats, "Turn `fp16` off for this variant.")
-        if self.dla and self.precision not in ("fp16", "int8"):
-            raise InputError(f"DLA runs FP16 and INT8, not {self.precision.upper()}. Choose one of those.")
-        if self.precision == "fp8" and self.quantization == "cache":
-            raise InputError("A calibration cache gives INT8 only. Use `quantization: qdq` for FP8.")
+        asked = self.precision.upper()
+        if self.dla and not self.format.on_dla:
+            able = named_where(lambda each: each.on_dla)
+            raise InputError(f"DLA runs {able}, not {asked}. Choose one of those.")
+        if self.quantization == "cache" and self.format.uses_qdq and not self.format.from_cache:
+            able = named_where(lambda each: each.from_cache)
+            raise InputError(f"A calibration cache gives {able} only. Use `quantization: qdq` for {asked}.")
         if not self.strong and not self.abilities.weak_typing:
             raise InputError(
                 "INT8 from a calibration cache needs precision flags, which TensorRT 11 and TensorRT-RTX do "

@@ -25,7 +25,7 @@ def simulation(model: ir.Model, typing: Typing, ranges: Mapping[str, float] | No
     model = model.clone()
     if ranges and "int8" in typing.flags:
         _apply_cache(model, typing, ranges)
-    if half := next((flag for flag in ("fp16", "bf16") if flag in typing.flags), None):
+    if half := next((flag for flag in ops.HALVES if flag in typing.flags), None):
         _fold_weights(model)
         free = (node for node in model.graph.all_nodes() if casts.is_retypable(node, opset_of(model)))
         lowered = {name_of(node) for node in free if node.op_type not in ops.QDQ} - set(typing.fp32_nodes)
@@ -58,7 +58,7 @@ def _fold_weights(model: ir.Model) -> None:
         if array is None or scales is None or zero is None or zero.any() or scales.ndim > 1 or not array.ndim:
             continue
         for user in node.successors():
-            ours = any(dtype == format.dtype for format in qdq.FORMATS.values())
+            ours = dtype in ops.QUANTIZED_TYPES
             if dtype and ours and user.op_type == "DequantizeLinear" and user.inputs[1] is node.inputs[1]:
                 folded = editor.constant(source, "rounded", qdq.round_trip(array, scales, axis, dtype))
                 user.outputs[0].replace_all_uses_with(folded)
@@ -79,7 +79,7 @@ def _apply_cache(model: ir.Model, typing: Typing, ranges: Mapping[str, float]) -
         for node in nodes
         for value in ops.activations(node)
     }
-    quantizer = qdq.Quantizer(model, qdq.INT8)
+    quantizer = qdq.Quantizer(model, qdq.Scaling(ir.DataType.INT8))
     ranges = dict(ranges)
     for node in reversed(nodes):
         if node.op_type == "Concat" and (amax := ranges.get(name_of(node.outputs[0]))):

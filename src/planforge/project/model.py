@@ -17,7 +17,7 @@ from planforge.accuracy.settings import AccuracySettings
 from planforge.calibration.settings import Method
 from planforge.datasets.inputs import ImageSize
 from planforge.datasets.settings import ImageSettings
-from planforge.precision.formats import QUANTIZED, Precision, Quantization
+from planforge.precision.formats import WITH_QDQ, Precision, Quantization, named_where
 from planforge.project.references import DatasetName, TargetName, require_among
 from planforge.project.tuning import Tuning
 from planforge.settings import (
@@ -243,8 +243,9 @@ class Variant(Budget):
     @model_validator(mode="after")
     def _quantizes(self) -> Self:
         idle = sorted(self.model_fields_set & {"quantization", "fp16", "calibration"})
-        if idle and self.precision not in QUANTIZED:
-            raise ValueError(f"`{idle[0]}` applies to INT8 and FP8, not to {self.precision}; remove it")
+        if idle and self.precision not in WITH_QDQ:
+            quantized = named_where(lambda each: each.uses_qdq)
+            raise ValueError(f"`{idle[0]}` applies to {quantized}, not to {self.precision}; remove it")
         return self
 
 

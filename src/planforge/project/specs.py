@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from planforge.accuracy.settings import AccuracySettings
+from planforge.precision.formats import FORMATS
 from planforge.project.model import Budget, Model, OverriddenShapes, Shapes, Variant
 from planforge.project.references import require_among
 from planforge.project.schema import Project
@@ -25,7 +26,7 @@ class EngineSpec:
 
     @property
     def accuracy(self) -> AccuracySettings:
-        return self.settings.accuracy.with_defaults(self.settings.precision)
+        return self.settings.accuracy.with_defaults(FORMATS[self.settings.precision].gates)
 
     def __str__(self) -> str:
         return f"{self.model}/{self.variant} for {self.target}"

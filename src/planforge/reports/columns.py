@@ -4,8 +4,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from planforge.precision.formats import FORMATS
 from planforge.precision.summary import UNKNOWN
-from planforge.reports.row import PRECISIONS, Row
+from planforge.reports.row import Row
 from planforge.reports.subjects import Subject
 from planforge.store.manifest import Manifest
 
@@ -60,8 +61,8 @@ def _shares(built: Mapping[str, float], planned: Mapping[str, float]) -> Columns
         return {}
     return {
         "share_basis": basis,
-        **{f"share_{name}": shares.get(name, 0.0) for name in PRECISIONS},
-        "share_other": sum((share for name, share in shares.items() if name not in PRECISIONS), 0.0),
+        **{f"share_{name}": shares.get(name, 0.0) for name in FORMATS},
+        "share_other": sum((share for name, share in shares.items() if name not in FORMATS), 0.0),
     }
 
 

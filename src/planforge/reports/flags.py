@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from planforge.precision.formats import QUANTIZED
+from planforge.precision.formats import WITH_QDQ
 from planforge.reports.row import Row
 
 LEAST_NOISE = 0.03
@@ -35,7 +35,7 @@ def with_slow_quantization(rows: Sequence[Row]) -> list[Row]:
             quickest[_race(row)] = min(row.compute_p50_ms, quickest.get(_race(row), row.compute_p50_ms))
     return [
         replace(row, slower_than_fp16=row.compute_p50_ms > quickest[_race(row)])
-        if row.asked_precision in QUANTIZED and row.compute_p50_ms and _race(row) in quickest
+        if row.asked_precision in WITH_QDQ and row.compute_p50_ms and _race(row) in quickest
         else row
         for row in rows
     ]

@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, NullFormatter
 
+from planforge.precision.formats import FORMATS
 from planforge.reports.flags import series_of
 from planforge.reports.row import Row, grouped
 from planforge.reports.text import elided, milliseconds
@@ -22,7 +23,7 @@ from planforge.reports.wording import printable
 
 Item = TypeVar("Item")
 
-COLOURS = {"fp32": "#64748b", "fp16": "#0072b2", "bf16": "#56b4e9", "int8": "#e69f00", "fp8": "#009e73"}
+COLOURS = {name: each.colour for name, each in FORMATS.items()}
 _ALARM = "#c62828"
 _FAINT = "#d5dae1"
 _STYLE: dict[Any, Any] = {

@@ -3,13 +3,11 @@
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal, TypeVar, get_args
+from typing import Literal, TypeVar
 
-from planforge.precision.formats import Precision
+from planforge.precision.formats import FORMATS
 
 Key = TypeVar("Key")
-
-PRECISIONS: tuple[str, ...] = get_args(Precision)
 
 SCHEMA_VERSION = 1
 """Raised when a column is removed or changes its meaning. Adding one, with a default, leaves it alone."""
@@ -17,7 +15,19 @@ SCHEMA_VERSION = 1
 Status = Literal["measured", "no_gpu", "unreachable", "failed", "stale", "missing"]
 
 
+def _with_share_columns(row: type[Key]) -> type[Key]:
+    """Add a column such as `share_int8` for each precision, before `share_other`."""
+    columns = list(row.__annotations__.items())
+    at = list(row.__annotations__).index("share_other")
+    shares = [(f"share_{name}", float | None) for name in FORMATS]
+    row.__annotations__ = dict(columns[:at] + shares + columns[at:])
+    for name, _ in shares:
+        setattr(row, name, None)
+    return row
+
+
 @dataclass(frozen=True, kw_only=True)
+@_with_share_columns
 class Row:
     """An engine, or a model's ONNX Runtime baseline, at one set of input shapes."""
 
@@ -34,11 +44,6 @@ class Row:
     asked_precision: str | None = None
     precision: str | None = None
     share_basis: Literal["engine", "planned"] | None = None
-    share_fp32: float | None = None
-    share_fp16: float | None = None
-    share_bf16: float | None = None
-    share_int8: float | None = None
-    share_fp8: float | None = None
     share_other: float | None = None
     lifted_layers: int | None = None
     engine_bytes: int | None = None

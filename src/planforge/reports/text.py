@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from planforge.reports.row import PRECISIONS, Row
+from planforge.precision.formats import FORMATS
+from planforge.reports.row import Row
 
 _STATUSES = {"no_gpu": "no GPU"}
 
@@ -22,7 +23,7 @@ def elided(text: str, longest: int) -> str:
 
 def shares(row: Row) -> dict[str, float]:
     """Each precision that does some of the compute, largest share first."""
-    found = {name: getattr(row, f"share_{name}") for name in (*PRECISIONS, "other")}
+    found = {name: getattr(row, f"share_{name}") for name in (*FORMATS, "other")}
     return dict(sorted(((name, share) for name, share in found.items() if share), key=lambda item: -item[1]))
 
 

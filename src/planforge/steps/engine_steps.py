@@ -8,7 +8,7 @@ from typing import Any
 from planforge.accuracy.imports import modules_beside
 from planforge.datasets.settings import ImageSettings
 from planforge.graph.opset.operators import require_buildable
-from planforge.precision.formats import QUANTIZED, Quantization, TypingMode, needs_ranges
+from planforge.precision.formats import FORMATS, WITH_RANGES, Quantization, TypingMode, needs_ranges
 from planforge.project.model import Variant
 from planforge.project.profiles import benchmark_shapes
 from planforge.project.specs import EngineSpec, tuning_on
@@ -199,7 +199,7 @@ class EngineSteps:
         settings, model = self._settings, self._model
         if settings.precision == "fp32" or settings.accuracy.fallback == "none" or not model.runs_on_cpu:
             return False
-        return settings.precision not in QUANTIZED or model.calibration_data() is not None
+        return settings.precision not in WITH_RANGES or model.calibration_data() is not None
 
     def _slot(self, kind: Kind) -> Slot:
         return Slot(kind, self._spec.model, self._spec.variant, self._spec.target)
@@ -214,7 +214,7 @@ class EngineSteps:
     def _statistics(self) -> Step | None:
         """Observed magnitudes say what would overflow. They are not worth a second calibration."""
         precision, shared = self._settings.precision, self._model.section.calibration
-        narrow = precision == "fp16" or precision in QUANTIZED
+        narrow = FORMATS[precision].uses_statistics
         native = self._needs_ranges and shared and shared.method == "tensorrt"
         return self._model.statistics(self._spec.target) if narrow and not native else None
 
@@ -223,7 +223,7 @@ class EngineSteps:
         native = shared is not None and shared.method == "tensorrt" and not self._settings.calibration
         by_cache = (
             takes_caches
-            and self._settings.precision == "int8"
+            and FORMATS[self._settings.precision].from_cache
             and (native or self._settings.dla_core is not None)
         )
         return self._settings.quantization or ("cache" if by_cache else "qdq")

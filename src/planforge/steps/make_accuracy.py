@@ -14,6 +14,7 @@ from planforge.datasets.loader import Label, Loader
 from planforge.graph.analysis.ordering import reorderable_outputs
 from planforge.graph.io.files import load
 from planforge.graph.session import Session
+from planforge.precision.formats import FORMATS
 from planforge.precision.simulate import simulation
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Infer
@@ -39,8 +40,8 @@ def accuracy(work: StepContext, order: orders.CheckAccuracy) -> StepResult:
     for done, (reference, candidate, label) in enumerate(zip(references, candidates, labels, strict=True), 1):
         judge.add(reference, candidate, None if order.label_problem else label)
         work.reporter.progress("comparing outputs", done, len(labels))
-    precision = work.parents["graph"].settings["precision"]
-    verdict = require_checked(judge.verdict(), order.budget.accuracy, precision, order.label_problem)
+    defaults = FORMATS[work.parents["graph"].settings["precision"]].gates
+    verdict = require_checked(judge.verdict(), order.budget.accuracy, defaults, order.label_problem)
     facts = {
         **about,
         "verdict": "pass" if verdict.passed else "fail",

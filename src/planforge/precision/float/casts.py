@@ -47,7 +47,7 @@ def widen(model: ir.Model) -> dict[ir.Node, ir.DataType]:
     narrow = {
         node: dtype
         for node in model.graph.all_nodes()
-        if (dtype := _type_of(node)) in HALVES and is_retypable(node, opset_of(model))
+        if (dtype := _type_of(node)) in HALVES.values() and is_retypable(node, opset_of(model))
     }
     if narrow:
         retype(model, {name_of(node): FLOAT for node in narrow})

@@ -13,16 +13,20 @@ from planforge.precision import ops
 from planforge.precision.editor import Editor
 from planforge.precision.float.hazards import FP16_MAX
 
+HALF_SCALES_OPSET = 19
+"""The first opset in which Q/DQ nodes take 16-bit floats."""
+
 
 @dataclass(frozen=True)
-class Format:
+class Scaling:
+    """How ranges become the scales of a quantized type."""
+
     dtype: ir.DataType
-    limit: float
     fp16_scales: bool = False
     """Whether scales must survive being stored in FP16."""
 
     def scales(self, amax: np.ndarray | float) -> np.ndarray:
-        scales = np.asarray(amax, np.float32) / np.float32(self.limit)
+        scales = np.asarray(amax, np.float32) / np.float32(self.dtype.max)
         if not self.fp16_scales:
             return np.asarray(np.maximum(scales, np.float32(1e-20)))  # a dead channel needs one too
         nearest = np.clip(scales, 2.0**-24, FP16_MAX).astype(np.float16)
@@ -34,17 +38,11 @@ class Format:
         return self.scales(np.abs(weights).max(axis=tuple(set(range(weights.ndim)) - {axis})))
 
 
-INT8 = Format(ir.DataType.INT8, 127)
-FORMATS = {"int8": INT8, "fp8": Format(ir.DataType.FLOAT8E4M3FN, 448)}
-
-
 def round_trip(array: np.ndarray, scales: np.ndarray, axis: int, dtype: ir.DataType) -> np.ndarray:
     """What a Q/DQ pair makes of a constant."""
     scales = np.expand_dims(scales.ravel(), tuple(set(range(array.ndim)) - {axis % array.ndim}))
-    if dtype == ir.DataType.INT8:
-        steps = np.clip(np.rint(array / scales), -128, 127)
-    else:
-        steps = np.clip(array / scales, -448, 448).astype(dtype.numpy())
+    steps = np.clip(array / scales, float(dtype.min), float(dtype.max))
+    steps = np.rint(steps) if dtype.is_integer() else steps.astype(dtype.numpy())
     result: np.ndarray = steps.astype(np.float32) * scales
     return result
 
@@ -67,15 +65,15 @@ def store_weights_as_floats(model: ir.Model) -> None:
 class Quantizer:
     """Adds Q/DQ pairs to a model in place."""
 
-    def __init__(self, model: ir.Model, format: Format) -> None:
+    def __init__(self, model: ir.Model, scaling: Scaling) -> None:
         self._editor = Editor(model)
-        self._format = format
+        self._scaling = scaling
         self.added: list[str] = []
         """The names of the new nodes."""
 
     def activation(self, value: ir.Value, amax: float, readers: Iterable[ir.Node]) -> None:
         """All readers share one pair, so that the tensor's producer has a single scale to write in."""
-        restored = self._pair(value, self._format.scales(amax))
+        restored = self._pair(value, self._scaling.scales(amax))
         for reader in readers:
             for index in [index for index, read in enumerate(reader.inputs) if read is value]:
                 reader.replace_input_with(index, restored)
@@ -83,13 +81,13 @@ class Quantizer:
     def weights(self, layer: ir.Node, rounded: np.ndarray | None = None) -> None:
         """The weights stay floats, `rounded` ones too: TensorRT 8 takes no INT8 constants."""
         axis = ops.channel_axis(layer)
-        scales = self._format.weight_scales(ops.weights_of(layer), axis)
+        scales = self._scaling.weight_scales(ops.weights_of(layer), axis)
         if rounded is not None:
             self._editor.replace_constant(layer, 1, rounded)
         layer.replace_input_with(1, self._pair(ops.operands(layer)[1], scales, axis=axis))
 
     def _pair(self, value: ir.Value, scales: np.ndarray, **axis: int) -> ir.Value:
-        editor, dtype = self._editor, self._format.dtype
+        editor, dtype = self._editor, self._scaling.dtype
         scale = editor.constant(value, "scale", scales)
         zero = editor.constant(value, "zero", np.zeros(scales.shape, dtype.numpy()))
         stored = editor.apply("QuantizeLinear", [value, scale, zero], dtype, "q", **axis)

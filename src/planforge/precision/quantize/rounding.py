@@ -11,7 +11,7 @@ import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
 from planforge.precision import ops
-from planforge.precision.quantize.qdq import Format
+from planforge.precision.quantize.qdq import Scaling
 
 _BLOCK = 144  # inputs whose correlations count: 16 channels of a 3x3 kernel
 _ROWS_PER_SAMPLE = 128
@@ -62,16 +62,16 @@ class Rounder:
     def _some(self, count: int) -> np.ndarray:
         return self._random.choice(count, min(count, _ROWS_PER_SAMPLE), replace=False)
 
-    def rounded(self, format: Format) -> np.ndarray:
-        """Weights that `format` holds exactly, at the scales of the original weights."""
+    def rounded(self, scaling: Scaling) -> np.ndarray:
+        """Weights that `scaling`'s integer type holds exactly, at the scales of the original weights."""
         groups, blocks, block, _ = self._moments.shape
-        scales = format.weight_scales(self._weights, 0)[:, None]
+        scales = scaling.weight_scales(self._weights, 0)[:, None]
         steps = self._weights.reshape(len(scales), -1) / scales
         steps = np.ascontiguousarray(steps.reshape(groups, -1, blocks, block).transpose(0, 2, 3, 1))
         carry, errors = self._carry(), np.zeros_like(steps)
         for at in range(block):
             passed_on = (carry[:, :, at : at + 1, :at] @ errors[:, :, :at])[:, :, 0]
-            chosen = np.clip(np.rint(steps[:, :, at] + passed_on), -format.limit, format.limit)
+            chosen = np.clip(np.rint(steps[:, :, at] + passed_on), -scaling.dtype.max, scaling.dtype.max)
             errors[:, :, at], steps[:, :, at] = steps[:, :, at] - chosen, chosen
         result: np.ndarray = steps.transpose(0, 3, 1, 2).reshape(len(scales), -1) * scales
         result = result.reshape(self._weights.shape)

@@ -24,9 +24,8 @@ _WIDENINGS = (1.5, 0.7)
 def can_tune(source: SourceModel) -> bool:
     """Without observations the ranges came from elsewhere, and the samples may be generated ones."""
     recipe = source.recipe
-    return (
-        recipe.precision == "int8" and bool(recipe.observed) and not (recipe.by_cache or source.prequantized)
-    )
+    calibrated_integers = recipe.format.needs_ranges and ops.DTYPES[recipe.precision].is_integer()
+    return calibrated_integers and bool(recipe.observed) and not (recipe.by_cache or source.prequantized)
 
 
 def with_rounded_weights(source: SourceModel, feeds: Sequence[Feed]) -> SourceModel:
@@ -39,7 +38,7 @@ def with_rounded_weights(source: SourceModel, feeds: Sequence[Feed]) -> SourceMo
     for name, tensor in _tensors(source, feeds[:: max(1, len(feeds) // _ROUNDING_SAMPLES)], readers):
         for rounder in readers[name]:
             rounder.add(tensor)
-    return replace(source, rounded={name: each.rounded(source.format) for name, each in rounders.items()})
+    return replace(source, rounded={name: each.rounded(source.scaling) for name, each in rounders.items()})
 
 
 def with_equalised_channels(source: SourceModel, feeds: Sequence[Feed]) -> SourceModel:

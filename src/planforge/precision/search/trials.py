@@ -56,7 +56,7 @@ class Trials:
         self.effort = Effort.of(source.costs)
         outputs = {name: _with_fewer_misses(gates) for name, gates in accuracy.outputs.items()}
         accuracy = _with_fewer_misses(accuracy).model_copy(update={"outputs": outputs})
-        self._accuracy = accuracy.with_defaults(source.recipe.precision)
+        self._accuracy = accuracy.with_defaults(source.recipe.format.gates)
         self._unordered = reorderable_outputs(source.model)
         self._cases: list[tuple[Feed, Feed, Label]] = []
         session = Session(source.model, optimise=not source.prequantized)
