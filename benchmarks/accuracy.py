@@ -28,13 +28,14 @@ from pydantic import TypeAdapter
 from benchmarks.accuracy_cases import OPSET, Case, fastestdet, resnet
 from planforge.calibration.cache import CalibrationCache
 from planforge.calibration.collect import collect
-from planforge.calibration.methods import choose_ranges
+from planforge.calibration.statistics import choose_ranges
 from planforge.datasets.parallel import map_in_order, usable_cores
 from planforge.graph.io.files import load, save
 from planforge.graph.passes.prepare import prepare
 from planforge.graph.passes.shapes import fix_shapes
 from planforge.graph.session import Session
-from planforge.precision.convert import Recipe, convert
+from planforge.precision.convert import convert
+from planforge.precision.recipe import Recipe
 from planforge.precision.search.fit import fit
 from planforge.precision.simulate import simulation
 from planforge.precision.summary import Summary, engine_shares

@@ -25,7 +25,7 @@ import yaml
 
 from planforge.calibration.cache import ENTROPY, CalibrationCache, is_internal
 from planforge.calibration.collect import collect
-from planforge.calibration.methods import choose_ranges
+from planforge.calibration.statistics import choose_ranges
 from planforge.datasets.inputs import Input
 from planforge.datasets.listing import list_samples
 from planforge.datasets.loader import Loader

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from planforge.calibration.binning import histogram_of
-from planforge.calibration.methods import choose_ranges
-from planforge.calibration.statistics import Statistics
+from planforge.calibration.statistics import Statistics, choose_ranges
 from planforge.runtime.errors import InputError
 
 METHODS = ["entropy", "minmax", "percentile", "mse"]

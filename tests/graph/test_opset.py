@@ -3,8 +3,8 @@ import onnx_ir as ir
 import pytest
 
 from planforge.graph.opset.convert import to_opset
-from planforge.graph.opset.operators import DECOMPOSABLE
 from planforge.graph.passes.prepare import prepare, specialise
+from planforge.graph.signature import DECOMPOSABLE
 from planforge.runtime.errors import InputError
 from tests.graph.helpers import assert_same_results, fixed, op_types, small_feed, tensors
 from tests.support.models import FLOAT, Builder

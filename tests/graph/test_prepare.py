@@ -4,14 +4,14 @@ import onnx_ir as ir
 import pytest
 from onnx import helper
 
-from planforge.graph.analysis.normalisations import count_normalisations
+from planforge.graph.analysis.numerics import count_normalisations
 from planforge.graph.analysis.ordering import Rows, reorderable_outputs
 from planforge.graph.io.files import load, signature_of, to_bytes
 from planforge.graph.nodes import dimensions
-from planforge.graph.opset.operators import require_buildable
 from planforge.graph.passes.confirm import confirm_unchanged
 from planforge.graph.passes.prepare import prepare, specialise
 from planforge.graph.passes.shapes import fix_shapes
+from planforge.graph.signature import require_buildable
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.messages import Abilities, Device, Fingerprint, ShapeRange
 from tests.graph.helpers import assert_same_results, build_with_rtx, fixed, op_types, small_feed, tensors

@@ -7,10 +7,11 @@ from onnx import TensorProto
 
 from planforge.graph.io.files import signature_of
 from planforge.graph.opset.convert import to_opset
-from planforge.graph.opset.operators import require_buildable
 from planforge.graph.passes.prepare import prepare
 from planforge.graph.session import Session
-from planforge.precision.convert import Recipe, convert
+from planforge.graph.signature import require_buildable
+from planforge.precision.convert import convert
+from planforge.precision.recipe import Recipe
 from planforge.precision.simulate import simulation
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Abilities, Device, Fingerprint

@@ -6,11 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from planforge.calibration.collect import collect
-from planforge.calibration.methods import choose_ranges
+from planforge.calibration.statistics import choose_ranges
 from planforge.graph.nodes import constant, static_shape
 from planforge.graph.passes.prepare import prepare, specialise
 from planforge.graph.session import Session
-from planforge.precision.convert import Recipe
+from planforge.precision.recipe import Recipe
 from planforge.precision.simulate import simulation
 from planforge.runtime.messages import Abilities, ShapeRange
 from tests.support.models import Builder

@@ -8,8 +8,9 @@ import onnx_ir as ir
 import pytest
 
 from planforge.graph.io.files import save, to_bytes
-from planforge.precision.convert import Recipe, convert
+from planforge.precision.convert import convert
 from planforge.precision.formats import KeepFp32
+from planforge.precision.recipe import Recipe
 from planforge.runtime.messages import Network
 from tests.precision.helpers import (
     WEAK,

@@ -4,8 +4,9 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from planforge.precision.convert import Converted, Recipe, convert
+from planforge.precision.convert import Converted, convert
 from planforge.precision.formats import KeepFp32
+from planforge.precision.recipe import Recipe
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Typing
 from tests.precision.helpers import (

@@ -8,9 +8,10 @@ import onnx_ir as ir
 import pytest
 
 from planforge.graph.io.files import signature_of
-from planforge.precision.convert import Converted, Recipe, convert
+from planforge.precision.convert import Converted, convert
 from planforge.precision.formats import KeepFp32, needs_ranges
 from planforge.precision.quantize.qdq import Scaling
+from planforge.precision.recipe import Recipe
 from planforge.precision.summary import Lift, Summary, engine_shares
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Layer, Typing

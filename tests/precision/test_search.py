@@ -7,9 +7,10 @@ import pytest
 
 from planforge.accuracy.settings import AccuracySettings
 from planforge.graph.io.files import to_bytes
-from planforge.precision.convert import Recipe, SourceModel, convert
+from planforge.precision.convert import SourceModel, convert
 from planforge.precision.costs import Costs
-from planforge.precision.quantize import tuning
+from planforge.precision.recipe import Recipe
+from planforge.precision.search import tuning
 from planforge.precision.search.fit import HEADROOM_DB, fit
 from planforge.precision.search.ranking import Suspect, fewest, rank
 from planforge.precision.search.trials import Effort, Trials

@@ -1,6 +1,6 @@
 import pytest
 
-from planforge.graph.io.signature import Signature
+from planforge.graph.signature import Signature
 from planforge.project.model import BenchmarkSettings, Shapes
 from planforge.project.profiles import benchmark_shapes, model_inputs, resolve_profiles
 from planforge.runtime.errors import InputError

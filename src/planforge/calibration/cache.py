@@ -7,12 +7,15 @@ import struct
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import LFS_POINTER
 from planforge.runtime.progress import Reporter
 from planforge.runtime.tensorrt.header import version_number
+
+Method = Literal["entropy", "minmax", "percentile", "mse"]
+
 
 Ranges = dict[str, float]
 """The largest magnitude that each tensor's INT8 form can hold."""

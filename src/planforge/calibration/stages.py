@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from planforge.graph.nodes import sources
+from planforge.graph.nodes import name_of, sources
 from planforge.graph.session import Session
 from planforge.runtime.errors import InputError
 from planforge.runtime.samples import Feed
@@ -33,7 +33,7 @@ class StagedModel:
     def __init__(self, model: ir.Model, example: Feed) -> None:
         self._model = model.clone()
         self._model.graph.sort()
-        self._inputs = [_name(value) for value in self._model.graph.inputs if not value.is_initializer()]
+        self._inputs = [name_of(value) for value in self._model.graph.inputs if not value.is_initializer()]
         self._nodes = list(self._model.graph)
         self._last_reader = {value: at for at, node in enumerate(self._nodes) for value in sources(node)}
         self._stages: list[_Stage] = []
@@ -68,12 +68,12 @@ class StagedModel:
     def _add_stage(self, start: int, end: int, live: Feed) -> Feed | None:
         """None if later nodes read what cannot be handed on: a sequence, or a type that NumPy lacks."""
         nodes = self._nodes[start:end]
-        read_later = frozenset(_name(value) for value, at in self._last_reader.items() if at >= end)
+        read_later = frozenset(name_of(value) for value, at in self._last_reader.items() if at >= end)
         stage = _Stage(Session(self._part(nodes, live), threads=1, arena=False), read_later)
         arrays = {
             name: value for name, value in stage.session.run(live).items() if isinstance(value, np.ndarray)
         }
-        if any(_name(value) not in arrays for value in _writes(nodes) if value.name in read_later):
+        if any(name_of(value) not in arrays for value in _writes(nodes) if value.name in read_later):
             return None
         self.peak_bytes = max(self.peak_bytes, sum(array.nbytes for array in (live | arrays).values()))
         self._stages.append(stage)
@@ -84,7 +84,7 @@ class StagedModel:
         reads = dict.fromkeys(value for node in nodes for value in sources(node) if value.graph is graph)
         inputs = [value for value in reads if value.name in live]
         for value in inputs:
-            value.dtype, value.shape = ir.DataType.from_numpy(live[_name(value)].dtype), None
+            value.dtype, value.shape = ir.DataType.from_numpy(live[name_of(value)].dtype), None
         outputs = [
             value
             for value in _writes(nodes)
@@ -101,10 +101,6 @@ class StagedModel:
         )
         functions = list(self._model.functions.values())
         return ir.Model(view.clone(), ir_version=self._model.ir_version, functions=functions)
-
-
-def _name(value: ir.Value) -> str:
-    return value.name or ""
 
 
 def _writes(nodes: Sequence[ir.Node]) -> Iterator[ir.Value]:

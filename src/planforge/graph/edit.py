@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from planforge.graph.io.external import initializers
+from planforge.graph.nodes import initializers, required
 
 Operand = ir.Value | np.ndarray | Sequence[int] | None
 """A node's input. Anything but a value becomes an initializer; a list of ints becomes INT64."""
@@ -18,6 +18,7 @@ class Editor:
     """Edits one model in place, and gives what it adds names that the model does not use."""
 
     def __init__(self, model: ir.Model) -> None:
+        self._model = model
         self._added: list[ir.Node] = []
         self._taken = {value.name for value in initializers(model)}
         self._taken.update(value.name for graph in model.graphs() for value in graph.inputs)
@@ -44,7 +45,7 @@ class Editor:
         if operand is None or isinstance(operand, ir.Value):
             return operand
         array = operand if isinstance(operand, np.ndarray) else np.array(operand, np.int64)
-        return _initializer(near, self.name(f"{near.name}/constant"), array)
+        return _initializer(graph_of(near), self.name(f"{near.name}/constant"), array)
 
     def set_inputs(self, node: ir.Node, *operands: Operand) -> None:
         values = [self.value(node, operand) for operand in operands]
@@ -83,6 +84,43 @@ class Editor:
             self._added.append(inner)
         replace(node, [self.op(node, "Identity", result) for result in results])
 
+    def constant(self, like: ir.Value, suffix: str, array: np.ndarray) -> ir.Value:
+        """A new initializer, in the graph of `like` and named after it."""
+        return _initializer(graph_of(like), self.name(f"{like.name}_{suffix}"), np.asarray(array, order="C"))
+
+    def replace_constant(self, node: ir.Node, index: int, array: np.ndarray) -> None:
+        """Give one node a new constant. Others that read the old one keep it."""
+        node.replace_input_with(index, self.constant(required(node, index), "tuned", array))
+
+    def apply(
+        self, op_type: str, inputs: Sequence[ir.Value], dtype: ir.DataType, suffix: str, **attributes: Any
+    ) -> ir.Value:
+        """Add a node that keeps the shape of its first input, right after whatever makes that input."""
+        source = inputs[0]
+        name = self.name(f"{source.name}_{suffix}")
+        result = ir.Value(name=name, type=ir.TensorType(dtype), shape=source.shape)
+        node = ir.node(op_type, inputs, attributes, outputs=[result], name=self.name(f"{name}/{op_type}"))
+        graph = graph_of(source)
+        if (producer := source.producer()) is not None:
+            graph.insert_after(producer, node)
+        elif len(graph):
+            graph.insert_before(graph[0], node)
+        else:
+            graph.append(node)
+        return result
+
+    def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        return self.apply("Cast", [value], dtype, dtype.short_name(), to=int(dtype))
+
+    def sweep(self) -> None:
+        """Remove the nodes and initializers that nothing reads any more."""
+        for graph in reversed(list(self._model.graphs())):
+            for node in reversed(graph):
+                if all(map(_is_unused, node.outputs)):
+                    graph.remove(node, safe=True)
+            for name in [name for name, value in graph.initializers.items() if _is_unused(value)]:
+                del graph.initializers[name]
+
 
 def replace(node: ir.Node, values: Sequence[ir.Value]) -> None:
     """Remove a node. `values` take over the names, types and uses of the outputs that it has."""
@@ -95,7 +133,7 @@ def replace(node: ir.Node, values: Sequence[ir.Value]) -> None:
 def replace_with_constants(node: ir.Node, arrays: Sequence[np.ndarray]) -> None:
     for old, array in zip(node.outputs, arrays, strict=True):
         if old.name:
-            old.replace_all_uses_with(_initializer(node, old.name, array))
+            old.replace_all_uses_with(_initializer(graph_of(node), old.name, array))
     graph_of(node).remove(node, safe=True)
 
 
@@ -103,15 +141,17 @@ def set_attribute(node: ir.Node, name: str, value: Any) -> None:
     node.attributes[name] = ir.convenience.convert_attribute(name, value)
 
 
-def graph_of(node: ir.Node) -> ir.Graph:
-    assert isinstance(node.graph, ir.Graph)
-    return node.graph
+def graph_of(item: ir.Node | ir.Value) -> ir.Graph:
+    assert isinstance(item.graph, ir.Graph)
+    return item.graph
 
 
-def _initializer(near: ir.Node, name: str, array: np.ndarray) -> ir.Value:
+def _initializer(graph: ir.Graph, name: str, array: np.ndarray) -> ir.Value:
     tensor = ir.tensor(array, name=name)
-    value = ir.Value(
-        name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape), const_value=tensor
-    )
-    graph_of(near).register_initializer(value)
+    value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
+    graph.register_initializer(value)
     return value
+
+
+def _is_unused(value: ir.Value) -> bool:
+    return not value.uses() and not value.is_graph_output()

@@ -26,6 +26,19 @@ def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
         yield from function.all_nodes()
 
 
+def initializers(model: ir.Model) -> Iterator[ir.Value]:
+    for graph in model.graphs():
+        yield from graph.initializers.values()
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(value.const_value.nbytes for value in initializers(model) if value.const_value is not None)
+
+
+def name_of(item: ir.Node | ir.Value) -> str:
+    return item.name or ""
+
+
 def is_standard(node: ir.Node) -> bool:
     return node.domain == "" and onnx.defs.has(node.op_type) and node.op_type not in _CONTRIB_OPS
 

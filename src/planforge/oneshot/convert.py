@@ -7,7 +7,7 @@ from pathlib import Path
 
 from planforge.datasets.settings import ImageSettings
 from planforge.graph.io.files import read_signature
-from planforge.graph.io.signature import Signature
+from planforge.graph.signature import Signature
 from planforge.oneshot.pictures import SampleFlags
 from planforge.oneshot.plugins import plugin_sections
 from planforge.oneshot.ranges import narrowed

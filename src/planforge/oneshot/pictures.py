@@ -5,7 +5,7 @@ from pathlib import Path
 
 from planforge.datasets.settings import DatasetSettings
 from planforge.datasets.sources import is_archive, read_source
-from planforge.graph.io.signature import Signature
+from planforge.graph.signature import Signature
 from planforge.oneshot.scratch import Section, given
 from planforge.project.guesses import is_picture, picture_sizes
 from planforge.runtime.errors import InputError

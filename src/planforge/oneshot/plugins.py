@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from planforge.graph.io.signature import Signature
+from planforge.graph.signature import Signature
 from planforge.oneshot.scratch import Section, given
 from planforge.sources.plugins import USUAL_FOLDERS, find_here
 

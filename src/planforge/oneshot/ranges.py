@@ -5,10 +5,10 @@ from pathlib import Path
 
 from planforge.datasets.generated import generate
 from planforge.graph.io.files import load
-from planforge.graph.io.signature import Signature
 from planforge.graph.passes.prepare import prepare
 from planforge.graph.passes.shapes import fix_shapes
 from planforge.graph.session import Session, SessionError
+from planforge.graph.signature import Signature
 from planforge.oneshot.scratch import Section
 from planforge.project.guesses import Extent
 from planforge.project.model import Shapes

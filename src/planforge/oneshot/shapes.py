@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from planforge.graph.io.signature import Signature
+from planforge.graph.signature import Signature
 from planforge.oneshot.scratch import Section, given
 from planforge.project.guesses import Extent, dynamic_axes, guess_extents, is_batch, takes_tokens
 from planforge.runtime.errors import InputError

@@ -6,23 +6,19 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_ir as ir
 
-from planforge.graph.nodes import opset_of, required
+from planforge.graph.edit import Editor
+from planforge.graph.nodes import is_custom, name_of, opset_of, required, subgraphs
 from planforge.graph.opset.convert import LOWEST_OPSET, to_opset
 from planforge.precision import ops
 from planforge.precision.costs import Costs, count_costs
-from planforge.precision.editor import Editor
-from planforge.precision.flags import flags_and_pins
 from planforge.precision.float import casts
 from planforge.precision.formats import WITH_QDQ
-from planforge.precision.ops import name_of
 from planforge.precision.plan import PrecisionPlan, is_prequantized, make_plan, usable
 from planforge.precision.quantize import implicit, qdq
 from planforge.precision.quantize.placement import place, shared_ranges
 from planforge.precision.recipe import Recipe
 from planforge.precision.summary import Lift, Summary, total_shares
 from planforge.runtime.messages import Typing
-
-__all__ = ["Converted", "Recipe", "SourceModel", "convert"]
 
 
 @dataclass(frozen=True)
@@ -109,7 +105,7 @@ class SourceModel:
             _write_qdq(model, self, plan)
         if not recipe.strong:
             ranges = dict(recipe.ranges or {}) if by_cache else None
-            return Converted(model, flags_and_pins(model, plan, recipe.floats, by_cache), ranges, summary)
+            return Converted(model, _flags_and_pins(model, plan, recipe.floats, by_cache), ranges, summary)
         casts.retype(model, dict.fromkeys(plan.lowered, ops.DTYPES[recipe.floats]))
         casts.drop_idle_casts(model)
         casts.part_casts_from_recurrences(model)
@@ -151,6 +147,34 @@ def _write_qdq(model: ir.Model, source: SourceModel, plan: PrecisionPlan) -> Non
     Editor(model).sweep()
     if recipe.floats != "fp32":
         plan.lowered.update(quantizer.added)
+
+
+def _flags_and_pins(model: ir.Model, plan: PrecisionPlan, floats: str, by_cache: bool) -> Typing:
+    nodes = list(model.graph.all_nodes())
+    flags = {floats, *plan.quantized.values()} - {"fp32"}
+    values = (value for node in nodes for value in (*node.inputs, *node.outputs) if value)
+    if any(value.dtype == ops.DTYPES["fp16"] for value in values):
+        flags.add("fp16")  # without it TensorRT 8 refuses even an input of that type
+    if flags.isdisjoint(WITH_QDQ) and any(node.op_type in ops.QDQ for node in nodes):
+        flags.add("int8")
+    names = [name_of(node) for node in nodes if _is_pinnable(node)]
+    held = implicit.outside_int8(model.graph, plan) if by_cache else set()
+    if flags & set(ops.HALVES):  # a pin would take a quantized layer out of INT8
+        fp32 = set(names) - plan.lowered - set(plan.quantized)
+    else:
+        fp32 = held | plan.kept if by_cache else set()
+    return Typing(
+        strong=False,
+        flags=tuple(sorted(flags)),
+        fp32_nodes=tuple(name for name in names if name in fp32),
+        fp16_nodes=tuple(name for name in names if name in held and name not in fp32),
+    )
+
+
+def _is_pinnable(node: ir.Node) -> bool:
+    if node.op_type in ops.QDQ | casts.ANY_TYPE or subgraphs(node):
+        return False
+    return bool(ops.activations(node)) or is_custom(node)
 
 
 def _summarise(source: SourceModel, plan: PrecisionPlan) -> Summary:

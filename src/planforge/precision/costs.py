@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from planforge.graph.io.external import weight_bytes
-from planforge.graph.nodes import static_shape
+from planforge.graph.nodes import name_of, static_shape, weight_bytes
 from planforge.graph.passes.fold import Folding, fold
 from planforge.precision import ops
 from planforge.runtime.messages import Shape
@@ -28,10 +27,10 @@ class Costs:
 
 def count_costs(model: ir.Model, shapes: Mapping[str, Shape] | None) -> Costs:
     nodes = list(_with_shapes(model, shapes or {}).graph.all_nodes())
-    costs = {ops.name_of(node): _multiply_adds(node) for node in nodes if node.op_type in ops.LAYERS}
+    costs = {name_of(node): _multiply_adds(node) for node in nodes if node.op_type in ops.LAYERS}
     multiply_adds = sum(costs.values())
     if not multiply_adds:
-        costs = {ops.name_of(node): 1 for node in nodes if ops.activations(node) and ops.float_outputs(node)}
+        costs = {name_of(node): 1 for node in nodes if ops.activations(node) and ops.float_outputs(node)}
     total = sum(costs.values())
     return Costs(
         shares={name: cost / total for name, cost in costs.items()},
@@ -47,7 +46,7 @@ def _with_shapes(model: ir.Model, shapes: Mapping[str, Shape]) -> ir.Model:
         return model
     model = model.clone()
     for value in model.graph.inputs:
-        if shape := shapes.get(ops.name_of(value)):
+        if shape := shapes.get(name_of(value)):
             value.shape = ir.Shape(shape)
     fold(model, Folding.NOTHING)
     return model

@@ -28,10 +28,6 @@ EPILOGUE = ACTIVATIONS | {"Add", "BatchNormalization", "Mul"}
 """TensorRT can fuse these into the layer before them."""
 
 
-def name_of(item: ir.Node | ir.Value) -> str:
-    return item.name or ""
-
-
 def is_float(value: ir.Value) -> bool:
     return isinstance(value.type, ir.TensorType) and value.dtype in _FLOATS
 

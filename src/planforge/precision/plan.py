@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from planforge.graph.nodes import constant, opset_of, required
+from planforge.graph.nodes import constant, name_of, opset_of, required
 from planforge.precision import ops
 from planforge.precision.float.casts import is_retypable
 from planforge.precision.float.hazards import FP16_TINY, find_hazards
 from planforge.precision.formats import KeepFp32
-from planforge.precision.ops import name_of
 from planforge.precision.recipe import Recipe
 from planforge.runtime.errors import InputError
 

@@ -8,11 +8,10 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from planforge.graph.nodes import constant, operand, opset_of
+from planforge.graph.edit import Editor
+from planforge.graph.nodes import constant, name_of, operand, opset_of
 from planforge.precision import ops
-from planforge.precision.editor import Editor
 from planforge.precision.float import casts
-from planforge.precision.ops import name_of
 from planforge.precision.plan import usable
 from planforge.precision.quantize import qdq
 from planforge.runtime.messages import Typing

@@ -3,7 +3,7 @@
 import re
 
 from planforge.datasets.inputs import ImageSize
-from planforge.graph.io.signature import Signature
+from planforge.graph.signature import Signature
 from planforge.project.profiles import axis_names
 from planforge.runtime.messages import TensorSpec
 

@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from planforge.accuracy.settings import AccuracySettings
-from planforge.calibration.settings import Method
+from planforge.calibration.cache import Method
 from planforge.datasets.inputs import ImageSize
 from planforge.datasets.settings import ImageSettings
 from planforge.precision.formats import WITH_QDQ, Precision, Quantization, named_where

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from planforge.datasets.inputs import Input, require_holdable
-from planforge.graph.io.signature import Signature
+from planforge.graph.signature import Signature
 from planforge.project.model import (
     BenchmarkSettings,
     InputSettings,

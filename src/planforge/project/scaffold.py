@@ -17,9 +17,9 @@ from planforge.datasets.settings import DatasetSettings
 from planforge.datasets.sources import is_archive
 from planforge.datasets.stacks import rows_in
 from planforge.graph.io.files import load, read_signature
-from planforge.graph.io.signature import Signature
 from planforge.graph.passes.prepare import prepare
 from planforge.graph.passes.shapes import UnfitShapesError, fix_shapes
+from planforge.graph.signature import Signature
 from planforge.project.guesses import (
     Extent,
     dynamic_axes,

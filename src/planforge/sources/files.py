@@ -14,7 +14,7 @@ from planforge.datasets.inputs import Input
 from planforge.datasets.listing import ONLY_FILE, Sample, hold_out, list_samples, spread
 from planforge.datasets.sources import is_archive
 from planforge.datasets.stacks import rows_in
-from planforge.graph.io.signature import Signature
+from planforge.graph.signature import Signature
 from planforge.project.schema import Project
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Shape

@@ -7,7 +7,7 @@ from typing import Any
 
 from planforge.accuracy.imports import modules_beside
 from planforge.datasets.settings import ImageSettings
-from planforge.graph.opset.operators import require_buildable
+from planforge.graph.signature import require_buildable
 from planforge.precision.formats import FORMATS, WITH_RANGES, Quantization, TypingMode, needs_ranges
 from planforge.project.model import Variant
 from planforge.project.profiles import benchmark_shapes

@@ -7,8 +7,7 @@ from typing import Any
 from planforge.calibration.cache import DEFAULT_TENSORRT, CalibrationCache, algorithm_for
 from planforge.calibration.collect import collect
 from planforge.calibration.gpu import GpuAccess
-from planforge.calibration.methods import choose_ranges
-from planforge.calibration.statistics import Statistics
+from planforge.calibration.statistics import Statistics, choose_ranges
 from planforge.datasets.loader import Loader
 from planforge.graph.io.files import load, save
 from planforge.runtime.errors import InputError

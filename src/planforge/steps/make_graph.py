@@ -8,7 +8,7 @@ import onnx_ir as ir
 from planforge.calibration.cache import CalibrationCache
 from planforge.calibration.statistics import Statistics
 from planforge.datasets.loader import Loader
-from planforge.graph.analysis.normalisations import count_normalisations
+from planforge.graph.analysis.numerics import count_normalisations
 from planforge.graph.io.files import load, save, signature_of
 from planforge.graph.passes.confirm import confirm_unchanged
 from planforge.graph.passes.prepare import prepare

@@ -5,7 +5,7 @@ from typing import Any
 
 from planforge.datasets.inputs import Input
 from planforge.datasets.settings import ImageSettings
-from planforge.graph.io.signature import Signature
+from planforge.graph.signature import Signature
 from planforge.project.guesses import is_batch
 from planforge.project.model import CalibrationSettings, RangeSettings, Shapes
 from planforge.project.profiles import model_inputs, resolve_profiles

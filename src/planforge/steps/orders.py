@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from planforge.accuracy.settings import AccuracySettings
-from planforge.calibration.settings import Method
+from planforge.calibration.cache import Method
 from planforge.datasets.inputs import Input
 from planforge.precision.formats import KeepFp32, Precision, Quantization, TypingMode
 from planforge.runtime.messages import BuilderOptions, CustomOp, Fingerprint, Plugin, Profile, Shape

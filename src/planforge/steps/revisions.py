@@ -6,7 +6,7 @@ A revision's name goes into the key of those steps alone, so that an upgrade lea
 from collections.abc import Iterable
 
 from planforge.datasets.inputs import Input
-from planforge.graph.io.signature import Signature
+from planforge.graph.signature import Signature
 from planforge.precision.formats import Precision
 from planforge.runtime.messages import Fingerprint
 from planforge.sources.files import Selection

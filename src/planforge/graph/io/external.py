@@ -1,14 +1,13 @@
 """Weights that lie outside the ONNX file: finding them safely, and writing them beside a big model."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from planforge.graph.io.diagnose import refuse_placeholder
-from planforge.graph.nodes import all_nodes
+from planforge.graph.nodes import all_nodes, initializers
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import TEMPORARY_PREFIX, sha256, sync
 
@@ -59,15 +58,6 @@ def detach(model: ir.Model, folder: Path) -> Path:
             weights.name, offset, tensor.nbytes, tensor.dtype, shape=shape, name=value.name or ""
         )
     return weights
-
-
-def initializers(model: ir.Model) -> Iterator[ir.Value]:
-    for graph in model.graphs():
-        yield from graph.initializers.values()
-
-
-def weight_bytes(model: ir.Model) -> int:
-    return sum(value.const_value.nbytes for value in initializers(model) if value.const_value is not None)
 
 
 def _locate(name: str, model_path: Path) -> Path:

@@ -12,7 +12,6 @@ from google.protobuf.message import DecodeError, Message
 from planforge.graph.io import external
 from planforge.graph.io.check import sort_and_check_wiring
 from planforge.graph.io.diagnose import not_onnx, refuse_placeholder
-from planforge.graph.io.signature import Signature
 from planforge.graph.nodes import (
     RANDOM_OPS,
     all_nodes,
@@ -22,8 +21,10 @@ from planforge.graph.nodes import (
     is_standard,
     opset_of,
     sources,
+    weight_bytes,
 )
 from planforge.graph.passes.quirks import find_quirks
+from planforge.graph.signature import Signature
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import write_atomically
 from planforge.runtime.messages import CustomOp, Graph, TensorSpec
@@ -74,7 +75,7 @@ def save(model: ir.Model, folder: Path) -> Graph:
 
 
 def is_big(model: ir.Model) -> bool:
-    return external.weight_bytes(model) > ONE_FILE_BYTES
+    return weight_bytes(model) > ONE_FILE_BYTES
 
 
 def to_bytes(model: ir.Model) -> bytes:

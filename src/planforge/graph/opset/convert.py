@@ -13,9 +13,9 @@ from planforge.graph.edit import Editor
 from planforge.graph.nodes import describe, formal_type, inner_nodes, is_standard, opset_of, schema, type_name
 from planforge.graph.opset.adapters import CHANGES, Unconvertible
 from planforge.graph.opset.decompose import decompose
-from planforge.graph.opset.operators import DECOMPOSABLE
 from planforge.graph.passes.fold import Folding, Walk, annotate
 from planforge.graph.passes.infer import ShapeError
+from planforge.graph.signature import DECOMPOSABLE
 from planforge.runtime.errors import InputError
 
 LOWEST_OPSET = 13

@@ -12,12 +12,12 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from planforge.graph import edit
-from planforge.graph.io.external import initializers
 from planforge.graph.nodes import (
     Dimension,
     attribute,
     constant,
     dimensions,
+    initializers,
     is_standard,
     opset_of,
     required,

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import onnx_ir as ir
 
-from planforge.graph.analysis.exactness import exact_paths
+from planforge.graph.analysis.numerics import exact_paths
 from planforge.graph.edit import Editor, replace, replace_with_constants
 from planforge.graph.nodes import all_nodes, attribute, constant, describe, dimensions, operand, required
 from planforge.runtime.errors import InputError

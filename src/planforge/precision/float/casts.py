@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from planforge.graph import edit
-from planforge.graph.nodes import constant, is_standard, opset_of, required, schema, subgraphs
+from planforge.graph.edit import Editor
+from planforge.graph.nodes import constant, is_standard, name_of, opset_of, required, schema, subgraphs
 from planforge.graph.passes.quirks import RECURRENT
-from planforge.precision.editor import Editor
-from planforge.precision.ops import FLOAT, HALVES, float_inputs, float_outputs, is_float, made_by, name_of
+from planforge.precision.ops import FLOAT, HALVES, float_inputs, float_outputs, is_float, made_by
 
 ANY_TYPE = {"Cast", "Shape", "Size"}
 """These take whichever type their input comes in."""

@@ -10,11 +10,10 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from planforge.graph.analysis.exactness import EXACT_UP_TO, exact_paths
-from planforge.graph.nodes import constant, operand, subgraphs
+from planforge.graph.analysis.numerics import EXACT_UP_TO, exact_paths
+from planforge.graph.nodes import constant, name_of, operand, subgraphs
 from planforge.graph.passes.quirks import NO_BF16, has_lengths
 from planforge.precision import ops
-from planforge.precision.ops import name_of
 
 FP16_MAX = 65504.0
 FP16_TINY = 2.0**-14  # below this it loses a bit with every halving

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from planforge.graph.nodes import constant, operand
+from planforge.graph.edit import Editor
+from planforge.graph.nodes import constant, name_of, operand
 from planforge.precision import ops
-from planforge.precision.editor import Editor
 
 _LINEAR_IN_SCALE = ops.AVERAGES | {"GlobalMaxPool", "Identity", "LeakyRelu", "MaxPool", "Relu"}
 _GREATEST_GAIN = 32.0  # a channel that was nearly dead on these samples may wake on others
@@ -30,7 +30,7 @@ class Bundle:
 
     @property
     def read(self) -> list[str]:
-        return [ops.name_of(ops.operands(reader)[0]) for reader in self.readers]
+        return [name_of(ops.operands(reader)[0]) for reader in self.readers]
 
 
 def find_bundles(graph: ir.Graph) -> Iterator[Bundle]:

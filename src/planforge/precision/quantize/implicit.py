@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 import onnx_ir as ir
 
+from planforge.graph.nodes import name_of
 from planforge.precision import ops
-from planforge.precision.ops import name_of
 from planforge.precision.plan import PrecisionPlan, usable
 
 

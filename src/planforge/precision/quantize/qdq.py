@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from planforge.graph.nodes import operand, required, static_shape
+from planforge.graph.edit import Editor
+from planforge.graph.nodes import name_of, operand, required, static_shape
 from planforge.graph.passes.fold import annotate
 from planforge.graph.passes.quirks import dequantized
 from planforge.precision import ops
-from planforge.precision.editor import Editor
 from planforge.precision.float.hazards import FP16_MAX
 
 HALF_SCALES_OPSET = 19
@@ -92,5 +92,5 @@ class Quantizer:
         zero = editor.constant(value, "zero", np.zeros(scales.shape, dtype.numpy()))
         stored = editor.apply("QuantizeLinear", [value, scale, zero], dtype, "q", **axis)
         restored = editor.apply("DequantizeLinear", [stored, scale, zero], ops.FLOAT, "dq", **axis)
-        self.added += [ops.name_of(node) for node in (stored.producer(), restored.producer()) if node]
+        self.added += [name_of(node) for node in (stored.producer(), restored.producer()) if node]
         return restored

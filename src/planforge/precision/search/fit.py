@@ -8,10 +8,11 @@ import onnx_ir as ir
 
 from planforge.accuracy.settings import AccuracySettings
 from planforge.accuracy.verdict import Verdict
+from planforge.graph.nodes import name_of
 from planforge.graph.session import SessionError
-from planforge.precision import ops
-from planforge.precision.convert import Converted, Recipe, SourceModel
-from planforge.precision.quantize import tuning
+from planforge.precision.convert import Converted, SourceModel
+from planforge.precision.recipe import Recipe
+from planforge.precision.search import tuning
 from planforge.precision.search.ranking import Names, Suspect, fewest, rank
 from planforge.precision.search.trials import Trials
 from planforge.precision.summary import Lift
@@ -107,7 +108,7 @@ class _Search:
 
     def _lifted(self, source: SourceModel, verdict: Verdict) -> Converted:
         plan, recipe = source.plan(), source.recipe
-        order = [ops.name_of(node) for node in source.model.graph.all_nodes()]
+        order = [name_of(node) for node in source.model.graph.all_nodes()]
         layers = tuple(name for name in order if name in plan.quantized and not source.prequantized)
         lowered = tuple(name for name in order if name in plan.lowered)
         best = self._judge(source.lifting(_lifts(layers + lowered, "fp32")))

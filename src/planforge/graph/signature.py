@@ -1,8 +1,9 @@
-"""Naming, from a model's signature alone, the ops that a target will not be able to build."""
+"""What the planner needs to know of an ONNX file, in a form that is read without importing ONNX."""
 
-from planforge.graph.io.signature import Signature
+from dataclasses import dataclass
+
 from planforge.runtime.errors import InputError
-from planforge.runtime.messages import Device
+from planforge.runtime.messages import CustomOp, Device, TensorSpec
 
 DECOMPOSABLE = frozenset(
     {"Attention", "CastLike", "Celu", "CenterCropPad", "Gelu", "GroupNormalization"}
@@ -15,6 +16,24 @@ _LISTS = frozenset(
     {"ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceLength", "SplitToSequence"}
 )
 _DATA_DEPENDENT = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique"})
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    opset: int
+    operators: dict[str, int]
+    """How often each op occurs, in subgraphs and functions too. ONNX Runtime's own carry their domain."""
+    custom_ops: tuple[CustomOp, ...]
+    external_files: tuple[str, ...]
+    """Relative to the model's folder, which they never leave."""
+    foldable: tuple[str, ...] = ()
+    """Ops that read only constants and shapes, which preparation may therefore remove."""
+    quirks: tuple[str, ...] = ()
+    """What it holds that some TensorRT, or some precision, cannot take as it is."""
+    scaled_inputs: tuple[str, ...] = ()
+    """Those that the graph divides by 255 itself."""
 
 
 def require_buildable(signature: Signature, device: Device, has_plugins: bool) -> None:

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from planforge.calibration.collect import collect
-from planforge.calibration.methods import choose_ranges
 from planforge.calibration.stages import StagedModel
+from planforge.calibration.statistics import choose_ranges
+from planforge.graph.nodes import name_of
 from planforge.precision import ops
 from planforge.precision.convert import SourceModel
-from planforge.precision.ops import name_of
 from planforge.precision.quantize.equalise import equalise, find_bundles
 from planforge.precision.quantize.placement import place
 from planforge.precision.quantize.rounding import Rounder, is_roundable
