@@ -17,7 +17,10 @@ from importlib import import_module
 # Importing these starts no thread and leaves CUDA uninitialised, either of which would forbid a fork.
 PRELOADED = (
     "planforge.runtime.worker.main",
-    "planforge.runtime.worker.handlers",
+    "planforge.runtime.builder.build",
+    "planforge.runtime.builder.observe",
+    "planforge.runtime.device.probe",
+    "planforge.runtime.inference.benchmark",
     "tensorrt_rtx",
     "cuda.bindings.driver",
 )
