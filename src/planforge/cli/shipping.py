@@ -15,6 +15,7 @@ from planforge.cli.terminal import Terminal
 from planforge.planning.planner import Planner
 from planforge.project.loader import load_project
 from planforge.releases.catalogue import Place, choose_target, places_of
+from planforge.releases.export import formats
 from planforge.runtime.files import expanded
 
 if TYPE_CHECKING:
@@ -29,12 +30,8 @@ AllowIoChange = Annotated[
     bool,
     typer.Option("--allow-io-change", help="Go on though inputs or outputs differ from the live release's."),
 ]
-
-
-class ExportFormat(StrEnum):
-    folder = "folder"
-    cache = "cache"
-    triton = "triton"
+ExportFormat = StrEnum("ExportFormat", list(formats.FORMATS))  # type: ignore[misc]
+_FORMAT_HELP = " ".join(f"{name}: {each.description}." for name, each in formats.FORMATS.items())
 
 
 def release(name: Name, project: ProjectPath = None, target: Target = None, as_json: AsJson = False) -> None:
@@ -161,30 +158,22 @@ def export(
     project: ProjectPath = None,
     target: Target = None,
     kind: Annotated[
-        ExportFormat, typer.Option("--format", case_sensitive=False, help="What to write.")
-    ] = ExportFormat.folder,
+        ExportFormat, typer.Option("--format", case_sensitive=False, help=_FORMAT_HELP)
+    ] = ExportFormat["folder"],
     tensorrt_version: Annotated[
         str | None, typer.Option(help="Of the TensorRT that will read a cache. Default: the target's.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a release as a plain folder or a Triton model repository, or its calibration caches.
+    """Write a release out in the format that another tool reads.
 
     Example: planforge export detector --target orin --format triton --out model_repository
     """
-    from planforge.releases.export.formats import export
-
     planner, target = _open(project, target)
     with Terminal() as terminal:
-        written = export(
-            planner,
-            reference,
-            target,
-            kind.value,
-            expanded(out).absolute(),
-            terminal.reporter(reference),
-            tensorrt_version,
-        )
+        folder, reporter = expanded(out).absolute(), terminal.reporter(reference)
+        request = formats.ExportRequest(planner, reference, target, folder, reporter, tensorrt_version)
+        written = formats.export(kind.value, request)
     if as_json:
         print_json(written)
     else:

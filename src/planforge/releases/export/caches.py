@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from planforge.calibration.cache import CalibrationCache
+from planforge.calibration.cache import CalibrationCache, assume_reader
 from planforge.planning.planner import Planner
 from planforge.planning.status import EngineStatus, engine_status
 from planforge.precision.summary import Summary
 from planforge.project.specs import Scope, engine_specs, targets_of
 from planforge.releases.catalogue import releases_of, require_known
+from planforge.releases.export.formats import Exported, ExportRequest
 from planforge.releases.gates import GateError, require_sound_revocations
 from planforge.releases.release import Release
+from planforge.runtime.deploy.deployment import inside
 from planforge.runtime.errors import InputError, PlanforgeError
+from planforge.runtime.files import write_atomically
 from planforge.store.documents import typed
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
@@ -23,6 +26,23 @@ class JudgedCache:
     cache: CalibrationCache
     note: str
     """How it differs from what was judged."""
+
+
+def write(request: ExportRequest) -> Exported:
+    """With no ID this writes the current caches, and makes no release."""
+    planner, target, version = request.planner, request.target, request.tensorrt
+    release = request.release() if "@" in request.reference else None
+    if release:
+        caches = released_caches(planner.store, release)
+    else:
+        caches = current_caches(planner, request.reference, target)
+    if not version:
+        device = planner.devices.require(target).device.fingerprint
+        version = device.tensorrt if device.runtime == "tensorrt" else assume_reader(request.reporter)
+    written = [inside(request.out, f"{each.model}.calibration.cache") for each in caches]
+    for path, each in zip(written, caches, strict=True):
+        write_atomically(path, each.cache.for_tensorrt(version).to_bytes())
+    return Exported(str(release) if release else None, written, [each.note for each in caches])
 
 
 def released_caches(store: Store, release: Release) -> list[JudgedCache]:

@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from planforge.releases.export.formats import Exported, ExportRequest
 from planforge.releases.release import Member, Release
+from planforge.runtime.deploy.deployment import inside
 from planforge.runtime.errors import InputError
+from planforge.runtime.files import write_atomically
 from planforge.runtime.messages import TensorSpec
 
 _TYPES = {
@@ -16,6 +19,22 @@ _TYPES = {
     "bfloat16": "BF16",
     "float32": "FP32",
 }
+
+
+def write(request: ExportRequest) -> Exported:
+    release = request.release()
+    configs = {model: config(model, member) for model, member in release.models.items()}
+    written, plugins = [], []
+    for model, member in release.models.items():
+        folder = inside(request.out, model)
+        written.append(request.copy(release, member.engine, folder / "1" / "model.plan"))
+        for plugin in member.plugins:
+            if not plugin.on_target:
+                written.append(request.copy(release, plugin.library, inside(folder, plugin.library)))
+            plugins.append(plugin.library if plugin.on_target else str(written[-1]))
+        write_atomically(folder / "config.pbtxt", configs[model].encode())
+        written.append(folder / "config.pbtxt")
+    return Exported(str(release), written, list(notes(release, plugins)))
 
 
 def config(model: str, member: Member) -> str:
