@@ -29,7 +29,7 @@ from benchmarks.accuracy_cases import OPSET, Case, fastestdet, resnet
 from planforge.calibration.cache import CalibrationCache
 from planforge.calibration.collect import collect
 from planforge.calibration.statistics import choose_ranges
-from planforge.datasets.parallel import map_in_order, usable_cores
+from planforge.datasets.loader import map_in_order, usable_cores
 from planforge.graph.io.files import load, save
 from planforge.graph.passes.prepare import prepare
 from planforge.graph.passes.shapes import fix_shapes

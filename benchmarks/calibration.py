@@ -28,8 +28,7 @@ from planforge.calibration.collect import collect
 from planforge.calibration.statistics import choose_ranges
 from planforge.datasets.inputs import Input
 from planforge.datasets.listing import list_samples
-from planforge.datasets.loader import Loader
-from planforge.datasets.parallel import map_in_order, usable_cores
+from planforge.datasets.loader import Loader, map_in_order, usable_cores
 from planforge.datasets.settings import DatasetSettings, ImageSettings
 from planforge.graph.io.files import load, read_signature, save
 from planforge.graph.session import Session

@@ -30,7 +30,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from planforge.datasets.parallel import usable_cores
+from planforge.datasets.loader import usable_cores
 from tests.support.models import Builder, write_model
 from tests.support.projects import Folder
 

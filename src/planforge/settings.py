@@ -1,7 +1,8 @@
 """The base class and value types of every section of the project file."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -89,6 +90,30 @@ def _name(value: str) -> str:
     return value
 
 
+def hint(wrong: str, choices: Collection[str]) -> str:
+    """The nearest right word if there is one, else all of them."""
+    by_case = {choice.lower(): choice for choice in choices}
+    for nearest in get_close_matches(wrong.lower(), by_case, n=1):
+        return f"did you mean {by_case[nearest]!r}?"
+    return f"choose from {', '.join(choices)}" if choices else "there are none"
+
+
+def require_among(name: str, choices: Collection[str], what: str) -> str:
+    if name not in choices:
+        raise ValueError(f"there is no {what} {name!r}; {hint(name, choices)}")
+    return name
+
+
+def _declared(what: str) -> AfterValidator:
+    """Checks a name against the raw file, so that a wrong one is reported along with every other error."""
+
+    def check(name: str, info: ValidationInfo) -> str:
+        declared = (info.context or {}).get(f"{what}s")
+        return name if declared is None else require_among(name, declared, what)
+
+    return AfterValidator(check)
+
+
 def _also(convert: Callable[[Any], Any], written_as: Any) -> BeforeValidator:
     return BeforeValidator(convert, json_schema_input_type=written_as)
 
@@ -105,3 +130,6 @@ Dimensions = Annotated[tuple[Count, ...], _also(_dimensions, list[int] | str)]
 LeastDimensions = Annotated[tuple[Least, ...], _also(_dimensions, list[int] | str)]
 LocalPath = Annotated[Path, AfterValidator(_beside_project)]
 Name = Annotated[str, AfterValidator(_name)]
+DatasetName = Annotated[str, _declared("dataset")]
+ModelName = Annotated[str, _declared("model")]
+TargetName = Annotated[str, _declared("target")]

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from planforge.accuracy.judge import Judge
 from planforge.accuracy.settings import AccuracySettings
 from planforge.accuracy.verdict import Verdict
+from planforge.datasets.listing import Sample
 from planforge.graph.analysis.ordering import Rows, reorderable_outputs
 from planforge.graph.session import Session
 from planforge.precision.formats import FORMATS
@@ -25,7 +26,9 @@ def judged(pairs, precision="int8", unordered=None, **settings):
     """Each pair is (reference, candidate[, label]); a bare array stands for an output called `out`."""
     judge = Judge(AccuracySettings(**settings).with_defaults(FORMATS[precision].gates), unordered)
     for *sides, label in (pair if len(pair) == 3 else (*pair, None) for pair in pairs):
-        judge.add(*(side if isinstance(side, dict) else {"out": side} for side in sides), label)
+        labels = label if isinstance(label, tuple) else (label,)
+        samples = tuple(Sample("sample", {}, class_index=each) for each in labels)
+        judge.add(*(side if isinstance(side, dict) else {"out": side} for side in sides), samples)
     return judge.verdict()
 
 

@@ -12,7 +12,7 @@ from planforge.calibration.collect import collect
 from planforge.calibration.stages import StagedModel
 from planforge.calibration.statistics import Statistics
 from planforge.datasets.generated import generate
-from planforge.datasets.parallel import usable_cores
+from planforge.datasets.loader import usable_cores
 from planforge.runtime.builder.histogram import BINS
 from planforge.runtime.errors import InputError
 from planforge.runtime.progress import Reporter

@@ -133,7 +133,7 @@ def test_held_out_samples_come_from_the_whole_set():
 
 def test_planning_imports_nothing_heavy():
     code = (
-        "import sys, planforge.datasets.listing, planforge.datasets.inputs, planforge.calibration.cache;"
+        "import sys, planforge.datasets.listing, planforge.tasks.table, planforge.calibration.cache;"
         "print(*{'numpy', 'cv2', 'PIL', 'onnx'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b""

@@ -163,12 +163,13 @@ def test_labels_line_up_with_the_rows_of_a_batch(tmp_path):
         (tmp_path / str(label)).mkdir()
         cv2.imwrite(str(tmp_path / f"{label}/a.png"), np.full((4, 4), label, np.uint8))
     (tmp_path / "1/a.png").write_bytes(b"")
-    batches = list(loader(tmp_path, fixed((3, 1, 4, 4), scale=1)).labelled())
-    assert [labels for _, labels in batches] == [(0, 2, 3), (4, 5, None)]
+    batches = list(loader(tmp_path, fixed((3, 1, 4, 4), scale=1)).with_samples())
+    labels = [[each and each.class_index for each in samples] for _, samples in batches]
+    assert labels == [[0, 2, 3], [4, 5, None]]
     assert [feed["images"][:, 0, 0, 0].tolist() for feed, _ in batches] == [[0, 2, 3], [4, 5, 4]]
     singles = loader(tmp_path, fixed((1, 1, 4, 4)))
     singles.pack(tmp_path / "packed")
-    assert singles.labels == [0, 2, 3, 4, 5]
+    assert [sample.class_index for (sample,) in singles.feed_samples] == [0, 2, 3, 4, 5]
 
 
 def test_feeds_come_in_the_order_of_the_samples(tmp_path):

@@ -155,7 +155,7 @@ def test_a_worker_killed_for_memory_says_so_and_the_last_engine_stays(built, tmp
 
 def test_a_loader_that_raises_halfway_stores_no_statistics(built, monkeypatch):
     def halfway(loader):
-        yield next(loader.labelled())[0]
+        yield next(loader.with_samples())[0]
         raise RuntimeError("the disk went away")
 
     monkeypatch.setattr(make_calibration.Loader, "__iter__", halfway)

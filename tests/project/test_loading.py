@@ -5,9 +5,8 @@ import jsonschema
 import pytest
 import yaml
 
-from planforge.project.json_schema import json_schema
 from planforge.project.loader import load_project
-from planforge.project.schema import Project
+from planforge.project.schema import Project, json_schema
 from planforge.project.specs import Scope, engine_spec, engine_specs
 from planforge.runtime.errors import InputError
 

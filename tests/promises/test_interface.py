@@ -14,8 +14,7 @@ import planforge
 from planforge.assets.definitions import load_definitions
 from planforge.cli.main import app
 from planforge.oneshot.record import Record
-from planforge.project.json_schema import json_schema
-from planforge.project.schema import Project
+from planforge.project.schema import Project, json_schema
 from planforge.resources.fleet import TargetQueueLauncher
 from planforge.resources.gpu import GpuResource
 from planforge.resources.store import FORCE_TAG

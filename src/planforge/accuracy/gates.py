@@ -50,7 +50,7 @@ def check_error(what: str, gates: Gates, error: float) -> list[Check]:
     return [Check(float(decibels(gates.max_error**2, error * error)), failure, "error")]
 
 
-def check_misses(failure: str, misses: int, total: int, share: float, by_chance: bool) -> Check:
+def check_misses(failure: str, misses: float, total: int, share: float, by_chance: bool) -> Check:
     """At most `share` of the total may miss; `by_chance`, also as many more as a sample this small might."""
     allowed = share * total + 1e-9
     if by_chance:

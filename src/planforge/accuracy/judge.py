@@ -1,6 +1,5 @@
 """Comparing a candidate's outputs with the reference's, one sample at a time, in constant memory."""
 
-import math
 from collections.abc import Iterable, Mapping
 
 from planforge.accuracy.energy import MAX_DB
@@ -8,12 +7,12 @@ from planforge.accuracy.gates import Check, broken, check_misses
 from planforge.accuracy.output import OutputJudge
 from planforge.accuracy.rows import pair_rows
 from planforge.accuracy.settings import AccuracySettings
-from planforge.accuracy.top1 import TaskAccuracy
 from planforge.accuracy.verdict import Metrics, Verdict
-from planforge.datasets.batches import Label
+from planforge.datasets.listing import FeedSamples
 from planforge.graph.analysis.ordering import Rows
 from planforge.runtime.errors import InputError
 from planforge.runtime.samples import Feed
+from planforge.tasks.table import Evaluation
 
 
 class Judge:
@@ -26,14 +25,14 @@ class Judge:
         self._settings = settings
         self._unordered = dict(unordered or {})
         self._outputs: dict[str, OutputJudge] = {}
-        self._task = TaskAccuracy()
+        self._evaluator = settings.task.evaluator()
         self._samples = 0
 
-    def add(self, reference: Feed, candidate: Feed, label: Label = None) -> None:
+    def add(self, reference: Feed, candidate: Feed, samples: FeedSamples = ()) -> None:
         if not self._samples:
             self._begin(reference)
         self._samples += 1
-        self._task.add(reference, candidate, label)
+        self._evaluator.add(reference, candidate, samples)
         siblings: dict[str, dict[str, Rows]] = {}
         for name, output in self._outputs.items():
             if name not in candidate:
@@ -49,9 +48,10 @@ class Judge:
             self._add_rows(reference, candidate, layout)
 
     def verdict(self) -> Verdict:
+        evaluation = self._evaluator.result()
         judged = {name: output.judge() for name, output in self._outputs.items()}
         outputs = {name: metrics for name, (metrics, _) in judged.items()}
-        checks = [check for _, found in judged.values() for check in found] + self._check_task()
+        checks = [check for _, found in judged.values() for check in found] + self._check_task(evaluation)
         if not self._samples:
             checks.append(broken("there was no sample to judge"))
         failures = tuple(
@@ -69,9 +69,9 @@ class Judge:
             cosine=_least(part.cosine for part in figures),
             snr_db=_least(part.snr_db for part in figures),
             top1_agreement=_least(metrics.top1_agreement for metrics in outputs.values()),
-            task=self._task.metric,
-            notes=self._notes(outputs),
-            label_problem=self._task.problem,
+            task=evaluation.metric,
+            notes=self._notes(outputs, evaluation),
+            label_problem=evaluation.label_problem,
         )
 
     def _begin(self, reference: Feed) -> None:
@@ -98,30 +98,24 @@ class Judge:
             else:
                 self._outputs[name].add(reference[name], candidate[name])
 
-    def _check_task(self) -> list[Check]:
-        task, limit = self._task, self._settings.max_top1_drop
-        if limit is None or not task.metric:
+    def _check_task(self, evaluation: Evaluation) -> list[Check]:
+        task, limit, metric = self._settings.task, self._settings.max_drop, evaluation.metric
+        if limit is None or metric is None:
             return []
-        failure = (
-            f"top-1 accuracy fell from {task.reference / task.total:.1%} "
-            f"to {task.candidate / task.total:.1%}, by more than {limit:.1%}"
-        )
-        lost = task.reference - task.candidate
-        if "max_top1_drop" in self._settings.allow_for_chance:
-            lost -= math.floor(2 * math.sqrt(task.changed))  # McNemar: changes that go either way at random
-        return [check_misses(failure, lost, task.total, limit, by_chance=False)]
+        change = f"{task.title} fell from {metric.reference:.1%} to {metric.candidate:.1%}"
+        forgiven = 0 if self._settings.gates_on_labels else evaluation.chance
+        lost = round((metric.reference - metric.candidate - forgiven) * metric.samples, 6)
+        return [check_misses(f"{change}, by more than {limit:.1%}", lost, metric.samples, limit, False)]
 
-    def _notes(self, outputs: Mapping[str, Metrics]) -> tuple[str, ...]:
+    def _notes(self, outputs: Mapping[str, Metrics], evaluation: Evaluation) -> tuple[str, ...]:
         notes = [
             f"{name}: empty on every sample, so its values were not judged"
             for name, metrics in outputs.items()
             if metrics == Metrics()
             and (name not in self._unordered or self._unordered[name].axis is not None)
         ]
-        if self._settings.gates_on_labels and not self._task.total:
-            notes.append(
-                "max_top1_drop was not applied: it needs labelled samples and an output of class scores"
-            )
+        if self._settings.gates_on_labels and not (evaluation.metric or evaluation.label_problem):
+            notes.append(f"{self._settings.task.gate} was not applied: it needs {self._settings.task.needs}")
         return tuple(notes)
 
 

@@ -1,7 +1,7 @@
 """Judging one output over a stream of samples."""
 
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,11 +10,40 @@ from planforge.accuracy.energy import Energy, cosine_db
 from planforge.accuracy.function import Scorer
 from planforge.accuracy.gates import Check, broken, check_energy, check_misses
 from planforge.accuracy.settings import AccuracySettings, OutputSettings
-from planforge.accuracy.top1 import Agreement
 from planforge.accuracy.verdict import Metrics
 from planforge.runtime.errors import InputError
 
 _PICTURE_LEVELS = 64  # an 8-bit output with more distinct values is an image, not a map of classes
+
+
+@dataclass
+class Agreement:
+    """Counts how often the candidate picks the same class, or the same integer, as the reference."""
+
+    total: int = 0
+    misses: int = 0
+    clear_misses: int = 0
+    """Those that were not near-ties in the reference."""
+
+    def add_equal(self, reference: np.ndarray, candidate: np.ndarray) -> None:
+        misses = int(np.count_nonzero(reference != candidate))
+        self._add(reference.size, misses, misses)
+
+    def add_scores(self, reference: np.ndarray, candidate: np.ndarray, axis: int, tie: float) -> None:
+        """A lead of less than `tie` times the spread of its row is a near-tie."""
+        picked = np.take_along_axis(reference, candidate.argmax(axis, keepdims=True), axis)
+        lead = reference.max(axis, keepdims=True) - picked
+        clear = lead > tie * reference.std(axis, keepdims=True)
+        self._add(lead.size, int(np.count_nonzero(lead)), int(np.count_nonzero(clear)))
+
+    def _add(self, total: int, misses: int, clear_misses: int) -> None:
+        self.total += total
+        self.misses += misses
+        self.clear_misses += clear_misses
+
+    @property
+    def share(self) -> float | None:
+        return (self.total - self.misses) / self.total if self.total else None
 
 
 class OutputJudge:

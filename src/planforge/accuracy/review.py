@@ -6,6 +6,7 @@ from dataclasses import replace
 from planforge.accuracy.gates import check_error, check_noise
 from planforge.accuracy.settings import AccuracySettings, DefaultGates, Gates, OutputSettings
 from planforge.accuracy.verdict import Figures, Metrics, Verdict
+from planforge.tasks.table import Task
 
 
 def shortfalls(verdict: Verdict, settings: AccuracySettings) -> Iterator[str]:
@@ -22,31 +23,31 @@ def shortfalls(verdict: Verdict, settings: AccuracySettings) -> Iterator[str]:
         agreement, least = metrics.top1_agreement, gates.min_top1_agreement
         if is_exact and agreement is not None and least is not None and agreement < least:
             yield f"{name}: top-1 agreement {agreement:.1%} is below {least:.1%}"
-    task, most = verdict.task, settings.max_top1_drop
-    if settings.gates_on_labels and (why := _why_no_drop(verdict)):
-        yield f"`max_top1_drop` could not be checked: {why}"
-    elif task and most is not None and settings.gates_on_labels:
-        drop = round(task.reference - task.candidate, 9)
-        if drop > most:
-            yield f"top-1 accuracy falls by {drop:.1%}, more than {most:.1%}"
+    task, metric, most = settings.task, verdict.task, settings.max_drop
+    if not settings.gates_on_labels:
+        return
+    if why := _why_no_drop(verdict, task):
+        yield f"`{task.gate}` could not be checked: {why}"
+    elif metric and most is not None and (drop := round(metric.reference - metric.candidate, 9)) > most:
+        yield f"{task.title} falls by {drop:.1%}, more than {most:.1%}"
 
 
 def require_checked(
     verdict: Verdict, settings: AccuracySettings, defaults: DefaultGates, label_problem: str | None
 ) -> Verdict:
     """The verdict, failed if a gate that the user set had nothing to check. `settings` has its defaults."""
-    problem = label_problem or verdict.label_problem
+    task, problem = settings.task, label_problem or verdict.label_problem
     unchecked = [*_unchecked_on_values(verdict, settings, defaults)]
-    if settings.gates_on_labels and (why := problem or _why_no_drop(verdict)):
-        unchecked.append(f"`max_top1_drop` could not be checked: {why}. Mend the labels, or remove the gate")
+    if settings.gates_on_labels and (why := problem or _why_no_drop(verdict, task)):
+        unchecked.append(f"`{task.gate}` could not be checked: {why}. Mend the labels, or remove the gate")
     elif problem:
-        verdict = replace(verdict, notes=(*verdict.notes, f"top-1 accuracy was not judged: {problem}"))
+        verdict = replace(verdict, notes=(*verdict.notes, f"{task.title} was not judged: {problem}"))
     return replace(verdict, passed=verdict.passed and not unchecked, failures=(*verdict.failures, *unchecked))
 
 
-def _why_no_drop(verdict: Verdict) -> str | None:
+def _why_no_drop(verdict: Verdict, task: Task) -> str | None:
     if verdict.task is None:
-        return "it needs labelled samples and an output of class scores"
+        return f"it needs {task.needs}"
     return None if verdict.task.reference else "the FP32 model itself gets none of the labels right"
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from planforge.settings import AnyCase, LocalPath, Settings
+from planforge.tasks.table import TASKS, Task
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -144,9 +145,19 @@ class AccuracySettings(Gates):
         return output.min_top1_agreement is None and "min_top1_agreement" in self.allow_for_chance
 
     @property
+    def task(self) -> Task:
+        return TASKS["classify"]
+
+    @property
+    def max_drop(self) -> float | None:
+        """How far the task's metric may fall."""
+        limit: float | None = getattr(self, self.task.gate)
+        return limit
+
+    @property
     def gates_on_labels(self) -> bool:
-        """Whether the user set `max_top1_drop`."""
-        return self.max_top1_drop is not None and "max_top1_drop" not in self.allow_for_chance
+        """Whether the user, rather than a default, limits the drop in the task's metric."""
+        return self.max_drop is not None and self.task.gate not in self.allow_for_chance
 
     def files(self) -> list[Path]:
         """The user's code, whose contents belong in a key."""

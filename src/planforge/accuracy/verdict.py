@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from planforge.tasks.table import TaskMetric
+
 
 @dataclass(frozen=True)
 class Figures:
@@ -28,14 +30,6 @@ class Metrics(Figures):
     """The user's channel groups, or else those that differ in scale."""
     worst_channel: int | None = None
     worst_channel_snr_db: float | None = None
-
-
-@dataclass(frozen=True)
-class TaskMetric:
-    name: str
-    reference: float
-    candidate: float
-    samples: int
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from planforge.calibration.binning import Tally, load_loops
 from planforge.calibration.stages import StagedModel
 from planforge.calibration.statistics import Statistics
-from planforge.datasets.parallel import map_in_order, usable_cores
+from planforge.datasets.loader import map_in_order, usable_cores
 from planforge.runtime.progress import Reporter
 from planforge.runtime.samples import Feed
 

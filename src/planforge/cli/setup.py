@@ -9,7 +9,7 @@ from planforge.cli.options import AsJson, ProjectPath, Targets, Verbose
 from planforge.cli.output import print_json, print_table, say
 from planforge.cli.terminal import Terminal
 from planforge.project.loader import load_project, project_path
-from planforge.project.schema import Project
+from planforge.project.schema import Project, json_schema
 
 if TYPE_CHECKING:
     from planforge.oneshot.doctor import Diagnosis
@@ -68,8 +68,6 @@ def schema() -> None:
 
     Example: planforge schema > planforge.schema.json
     """
-    from planforge.project.json_schema import json_schema
-
     print_json(json_schema(Project))
 
 

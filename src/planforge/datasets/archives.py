@@ -1,19 +1,21 @@
 """From an .npy or .npz file to arrays of the types and ranks that a model's inputs have."""
 
+import threading
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from planforge.datasets.images import BrokenSample
+from planforge.datasets.batches import fit_lengths
+from planforge.datasets.formats import UNNAMED
 from planforge.datasets.inputs import Input
-from planforge.datasets.listing import ONLY_FILE
+from planforge.datasets.listing import ONLY_FILE, Sample
+from planforge.datasets.loader import BrokenSample, Reader
 from planforge.datasets.sources import some_of
-from planforge.datasets.stacks import UNNAMED
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Shape
 from planforge.runtime.samples import Feed
@@ -25,19 +27,61 @@ Entry = TypeVar("Entry")
 _DAMAGE = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
-def read_inputs(files: Mapping[str, str], inputs: Sequence[Input]) -> Feed:
-    """The arrays for `inputs`, from a sample's files. Others, such as labels, are left unread."""
-    if ONLY_FILE in files:
-        needed = [each.name for each in inputs if each.value is None]
-        return _read(files[ONLY_FILE], [each.name for each in inputs], needed)
-    return {name: _read(path, [name], [name])[name] for name, path in files.items()}
+class ArrayReader(Reader):
+    """Reads the arrays that the inputs need. Others in the same file, such as labels, are left unread."""
 
+    def __init__(self, inputs: Sequence[Input], first: Sample) -> None:
+        super().__init__(inputs, first)
+        self._refitted: set[str] = set()
+        self._opening = threading.Lock()
+        self._stack: tuple[dict[str, str], Feed] = ({}, {})
 
-def as_inputs(arrays: Feed, inputs: Sequence[Input], row: int | None) -> Feed:
-    found = [each for each in inputs if each.name in arrays]
-    return {
-        each.name: _converted(_batched(arrays[each.name], len(each.range.opt), row), each) for each in found
-    }
+    @staticmethod
+    def shapes(path: str) -> dict[str, Shape]:
+        try:
+            if _is_npy(path):
+                return {UNNAMED: np.load(path, "r").shape}
+            with zipfile.ZipFile(path) as archive:
+                return {
+                    name.removesuffix(".npy"): _header(archive.open(name))[0] for name in archive.namelist()
+                }
+        except _DAMAGE:
+            return {}  # `read` reports it
+
+    def read(self, sample: Sample) -> Feed:
+        stored = self._load(sample.files) if sample.row is None else self._load_stack(sample.files)
+        try:
+            arrays = {
+                each.name: _converted(_batched(stored[each.name], len(each.range.opt), sample.row), each)
+                for each in self.inputs
+                if each.name in stored
+            }
+        except InputError as error:
+            raise InputError(f"{', '.join(sample.files.values())}: {error}") from None
+        fitted = fit_lengths(arrays, self.inputs)
+        if any(fitted[name].shape != array.shape for name, array in arrays.items()):
+            self._refitted.add(sample.name)
+        return fitted
+
+    def warnings(self, total: int) -> Iterator[str]:
+        if self._refitted:
+            yield (
+                f"cut or padded {len(self._refitted)} of {total} samples to a length that the inputs "
+                f"allow: {some_of(self._refitted)}"
+            )
+
+    def _load(self, files: dict[str, str]) -> Feed:
+        if ONLY_FILE in files:
+            needed = [each.name for each in self.inputs if each.value is None]
+            return _read(files[ONLY_FILE], [each.name for each in self.inputs], needed)
+        return {name: _read(path, [name], [name])[name] for name, path in files.items()}
+
+    def _load_stack(self, files: dict[str, str]) -> Feed:
+        """The rows of a file are asked for in order, so keeping the last file avoids unpacking it again."""
+        with self._opening:
+            if self._stack[0] != files:
+                self._stack = files, self._load(files)
+            return self._stack[1]
 
 
 def read_arrays(
@@ -53,18 +97,7 @@ def read_arrays(
     return {name: _batched(array, ranks[name], row) for name, array in arrays.items()}
 
 
-def read_shapes(path: str) -> dict[str, Shape]:
-    """From the headers alone. A broken file has none, and is told of when it is read."""
-    try:
-        if _is_bare(path):
-            return {UNNAMED: np.load(path, "r").shape}
-        with zipfile.ZipFile(path) as archive:
-            return {name.removesuffix(".npy"): _header(archive.open(name))[0] for name in archive.namelist()}
-    except _DAMAGE:
-        return {}
-
-
-def _is_bare(path: str) -> bool:
+def _is_npy(path: str) -> bool:
     return path.lower().endswith(".npy")
 
 
@@ -77,7 +110,7 @@ def _batched(array: NDArray[Any], rank: int, row: int | None) -> NDArray[Any]:
 
 def _read(path: str, names: Sequence[str], required: Sequence[str]) -> Feed:
     try:
-        if _is_bare(path):
+        if _is_npy(path):
             with Path(path).open("rb") as file:
                 _require_numbers(Path(path).name, _header(file)[1])
             return _named({UNNAMED: np.load(path, "r")}, names, required)

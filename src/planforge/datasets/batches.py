@@ -8,31 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from planforge.datasets.inputs import Input
+from planforge.datasets.listing import FeedSamples, Sample
 from planforge.runtime.errors import InputError
 from planforge.runtime.samples import Feed
-
-Label = int | tuple[int | None, ...] | None
-"""A class index, or for a feed of several rows one per row. None where there is none."""
 
 
 @dataclass(frozen=True)
 class Batch:
     arrays: Feed
-    labels: tuple[int | None, ...]
-    """A class index for each row."""
-
-    @property
-    def label(self) -> Label:
-        return self.labels if len(self.labels) > 1 and set(self.labels) != {None} else self.labels[0]
+    samples: FeedSamples
 
 
 def least_batch(inputs: Sequence[Input]) -> int:
-    return (
-        max(
-            (target.range.min[0] for target in inputs if target.range.min and target.value is None), default=1
-        )
-        or 1
-    )
+    sizes = [target.range.min[0] for target in inputs if target.range.min and target.value is None]
+    return max([1, *sizes])
 
 
 def fit_lengths(arrays: Feed, inputs: Sequence[Input]) -> Feed:
@@ -47,12 +36,12 @@ def fit_lengths(arrays: Feed, inputs: Sequence[Input]) -> Feed:
     return fitted
 
 
-def into_rows(arrays: Feed, inputs: Sequence[Input], label: int | None) -> list[Batch]:
+def into_rows(arrays: Feed, inputs: Sequence[Input], sample: Sample) -> list[Batch]:
     """The sample itself if the inputs take it whole, else each of its rows, for `gather`."""
     sizes = {array.shape[:1] for array in arrays.values()}
     rows = sizes.pop()[0] if len(sizes) == 1 and () not in sizes else 0
     if _fits(arrays, inputs):
-        return [Batch(arrays, (label,) * max(rows, 1))]
+        return [Batch(arrays, (sample,) * max(rows, 1))]
     for target in _fed(arrays, inputs):
         shape = arrays[target.name].shape
         if not target.accepts((least_batch(inputs), *shape[1:]) if rows else shape):
@@ -60,12 +49,13 @@ def into_rows(arrays: Feed, inputs: Sequence[Input], label: int | None) -> list[
                 f"its shape {list(shape)} does not fit {target}; widen that range, or resize the sample"
             )
     return [
-        Batch({name: array[row : row + 1] for name, array in arrays.items()}, (label,)) for row in range(rows)
+        Batch({name: array[row : row + 1] for name, array in arrays.items()}, (sample,))
+        for row in range(rows)
     ]
 
 
 def gather(pieces: Iterable[Batch], inputs: Sequence[Input]) -> Iterator[Batch]:
-    """Join single rows into the least batch. The last one is filled with repeats, which have no label."""
+    """Join single rows into the least batch. The last one is filled with repeated rows."""
     size = least_batch(inputs)
     rows: list[Batch] = []
     for piece in pieces:
@@ -103,7 +93,7 @@ def _of_length(array: NDArray[Any], length: int) -> NDArray[Any]:
 
 def _joined(rows: Sequence[Batch]) -> Batch:
     arrays = {name: _stacked(name, [row.arrays[name] for row in rows]) for name in rows[0].arrays}
-    return Batch(arrays, tuple(row.labels[0] for row in rows))
+    return Batch(arrays, tuple(row.samples[0] for row in rows))
 
 
 def _stacked(name: str, rows: list[NDArray[Any]]) -> NDArray[Any]:

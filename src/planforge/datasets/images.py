@@ -1,7 +1,7 @@
 """From a picture file to the pixels of one model input."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -20,10 +20,13 @@ from PIL import (
 )
 
 from planforge.datasets.inputs import Input
+from planforge.datasets.listing import ONLY_FILE, Sample
+from planforge.datasets.loader import BrokenSample, Reader
 from planforge.datasets.settings import ImageSettings
+from planforge.datasets.sources import some_of
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import LFS_POINTER
-from planforge.runtime.samples import Normalisation
+from planforge.runtime.samples import Feed, Normalisation
 
 MAX_PIXELS = 250_000_000
 
@@ -49,8 +52,46 @@ _HEADER_READERS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
 Picture = NDArray[Any]
 
 
-class BrokenSample(Exception):
-    """One file cannot be read. The rest of its dataset may be fine."""
+class PictureReader(Reader):
+    """Decodes and resizes pictures. Their pixels are normalised later, since they travel best as bytes."""
+
+    def __init__(self, inputs: Sequence[Input], first: Sample) -> None:
+        super().__init__(inputs, first)
+        names = sorted(each.name for each in inputs if each.value is None)
+        if ONLY_FILE in first.files and len(names) != 1:
+            raise InputError(
+                f"the model has {len(names)} inputs ({', '.join(names)}), but a sample is one picture; "
+                "give the others a `value`, give the dataset's `path` a folder per input, or use .npz files"
+            )
+        self._preprocessors = {
+            each.name: Preprocessor.for_input(each) for each in inputs if each.name in names
+        }
+        self.normalisations = {name: each.normalisation for name, each in self._preprocessors.items()}
+        self._deep: dict[str, str] = {}
+
+    def read(self, sample: Sample) -> Feed:
+        only, arrays = sample.files.get(ONLY_FILE), {}
+        for name, preprocessor in self._preprocessors.items():
+            try:
+                picture = decode(only or sample.files[name])
+            except BrokenSample as why:
+                raise BrokenSample(why if only else f"for {name}, {why}") from None
+            arrays[name] = preprocessor.fitted(picture)
+            if picture.dtype != np.uint8 and (
+                picture.dtype != np.uint16 or preprocessor.settings.scale != 255
+            ):
+                self._deep[sample.name] = f"{picture.min():g} to {picture.max():g}"
+        for each in (each for each in self.inputs if isinstance(each.value, str)):
+            size = picture.shape[1::-1] if each.value == "image_size" else picture.shape[:2]
+            arrays[each.name] = np.array(size, each.dtype, ndmin=len(each.range.opt))
+        return arrays
+
+    def warnings(self, total: int) -> Iterator[str]:
+        if self._deep:
+            yield (
+                f"{len(self._deep)} of {total} pictures have more than 8 bits, and `scale` divides their own "
+                f"values: {some_of(f'{name} ({values})' for name, values in self._deep.items())}"
+            )
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from planforge.datasets.formats import PICTURES, SampleFormat, format_of
 from planforge.datasets.settings import DatasetSettings
 from planforge.datasets.sources import SampleSource, read_source, some_of
 from planforge.runtime.errors import InputError
@@ -31,6 +32,15 @@ class Sample:
     """Its place in a file that stacks many."""
     label_problem: str | None = None
     """What is wrong with the labels of its dataset as a whole."""
+
+    @property
+    def format(self) -> SampleFormat:
+        formats = [format_of(file) for file in self.files.values()]
+        return PICTURES if PICTURES in formats else formats[0]
+
+
+FeedSamples = tuple[Sample | None, ...]
+"""The sample in each row of a feed's batch. None stands for a row that only fills the batch up."""
 
 
 def list_samples(name: str, settings: DatasetSettings) -> tuple[Sample, ...]:
@@ -94,9 +104,9 @@ def _paired(sources: Mapping[str, SampleSource]) -> dict[str, dict[str, str]]:
 def _by_stem(source: SampleSource) -> dict[str, str]:
     files: dict[str, str] = {}
     for name, file in source.files.items():
-        if name.lower().endswith(".npz"):
+        if not (found := format_of(name)).one_input:
             raise InputError(
-                f"{source.path} holds .npz files, but a path per input is for pictures and .npy files; "
+                f"{source.path} holds {found.title}, but a path per input is for pictures and .npy files; "
                 "put all inputs of a sample into one .npz file and give a single path"
             )
         if (other := files.setdefault(name.rpartition(".")[0], file)) != file:

@@ -1,27 +1,62 @@
-"""A dataset as a stream of feeds, the same for calibration, validation and the wire."""
+"""A dataset as a stream of feeds. A feed is one call's worth of arrays, by input name."""
 
 import math
-import threading
-from collections.abc import Callable, Iterator, Sequence
+import os
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
-from planforge.datasets.archives import as_inputs, read_inputs
-from planforge.datasets.batches import Batch, Label, fit_lengths, gather, into_rows, least_batch
-from planforge.datasets.images import BrokenSample, Preprocessor, decode
+from planforge.datasets.batches import Batch, gather, into_rows, least_batch
 from planforge.datasets.inputs import Input
-from planforge.datasets.listing import ONLY_FILE, Sample
-from planforge.datasets.parallel import map_in_order, usable_cores
-from planforge.datasets.sources import is_archive, some_of
+from planforge.datasets.listing import ONLY_FILE, FeedSamples, Sample
+from planforge.datasets.sources import some_of
 from planforge.runtime.errors import InputError
-from planforge.runtime.samples import Feed, Pixels, write_samples
+from planforge.runtime.messages import Shape
+from planforge.runtime.samples import Feed, Normalisation, Pixels, write_samples
 
-__all__ = ["Label", "Loader"]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _MOST_THREADS = 8
+
+
+class BrokenSample(Exception):
+    """One file cannot be read. The rest of its dataset may be fine."""
+
+
+class Reader(ABC):
+    """Turns the files of one sample format into a model's inputs. `formats.py` lists the readers."""
+
+    def __init__(self, inputs: Sequence[Input], first: Sample) -> None:
+        self.inputs = inputs
+        self.normalisations: dict[str, Normalisation] = {}
+        """For each input that `read` gives as raw pixels, how those become the input's values."""
+        names = sorted(each.name for each in inputs if each.value is None)
+        if ONLY_FILE not in first.files and sorted(first.files) != names:
+            raise InputError(
+                f"the dataset has folders for {', '.join(first.files)}, but the model's inputs are "
+                f"{', '.join(names)}; use the inputs' names as the keys of its `path`"
+            )
+
+    @staticmethod
+    def shapes(path: str) -> dict[str, Shape]:
+        """The shapes of a file's arrays by name, for a format whose files may stack many samples."""
+        return {}
+
+    @abstractmethod
+    def read(self, sample: Sample) -> Feed:
+        """Called on several threads at once. A sample is skipped if this raises `BrokenSample`."""
+
+    def warnings(self, total: int) -> Iterable[str]:
+        """About the samples that were read so far, out of `total`."""
+        return ()
 
 
 class Loader:
@@ -33,27 +68,25 @@ class Loader:
         self.samples = tuple(samples)
         self.inputs = tuple(inputs)
         self.rows = 0
-        """How many samples the feeds hold. Complete after one pass."""
+        """How many samples the feeds hold. Complete after one pass, as are the next two."""
         self.skipped: dict[str, str] = {}
-        """Why each broken sample was left out, by name. Complete after one pass."""
-        self.labels: list[Label] = []
-        """One for each feed. Complete after one pass."""
-        self._refitted: set[str] = set()
-        self._deep: dict[str, str] = {}
-        self._preprocessors = _preprocessors(self.samples[0], [each for each in inputs if each.value is None])
-        self._opening = threading.Lock()
-        self._stack: tuple[dict[str, str], Feed] = ({}, {})
+        """Why each broken sample was left out, by name."""
+        self.feed_samples: list[FeedSamples] = []
+        self._reader = samples[0].format.reader(self.inputs, samples[0])
 
     def __len__(self) -> int:
         """The number of feeds: exact after one pass, and until then as if each file were one good sample."""
-        batched = all(len(preprocessor.shape) == 4 for preprocessor in self._preprocessors.values())
-        return len(self.labels) or math.ceil(len(self.samples) / (least_batch(self.inputs) if batched else 1))
+        batched = all(
+            len(each.range.opt) == 4 for each in self.inputs if each.name in self._reader.normalisations
+        )
+        per_feed = least_batch(self.inputs) if batched else 1
+        return len(self.feed_samples) or math.ceil(len(self.samples) / per_feed)
 
     def __iter__(self) -> Iterator[Feed]:
-        return (feed for feed, _ in self.labelled())
+        return (feed for feed, _ in self.with_samples())
 
-    def labelled(self) -> Iterator[tuple[Feed, Label]]:
-        return ((batch.arrays, batch.label) for batch in self._batches(self._read_normalised))
+    def with_samples(self) -> Iterator[tuple[Feed, FeedSamples]]:
+        return ((batch.arrays, batch.samples) for batch in self._batches(self._read_normalised))
 
     def pack(self, path: Path) -> int:
         """Write a sample file that reads back as exactly these feeds, and return their count."""
@@ -62,49 +95,32 @@ class Loader:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        """What a user should hear about the passes so far."""
-        total, found = len(self.samples), []
-        if self.skipped:
-            found.append(f"skipped {len(self.skipped)} of {total} samples: {self._skipped_in_words()}")
-        if self._refitted:
-            found.append(
-                f"cut or padded {len(self._refitted)} of {total} samples to a length that the inputs "
-                f"allow: {some_of(self._refitted)}"
-            )
-        if self._deep:
-            found.append(
-                f"{len(self._deep)} of {total} pictures have more than 8 bits, and `scale` divides their own "
-                f"values: {some_of(f'{name} ({values})' for name, values in self._deep.items())}"
-            )
-        return tuple(found)
+        total = len(self.samples)
+        skipped = [f"skipped {len(self.skipped)} of {total} samples: {self._skipped_in_words()}"]
+        return (*(skipped if self.skipped else ()), *self._reader.warnings(total))
 
     def _pixels(self, batch: Batch) -> dict[str, Pixels]:
-        return {name: Pixels(batch.arrays[name], p.normalisation) for name, p in self._preprocessors.items()}
+        return {name: Pixels(batch.arrays[name], each) for name, each in self._reader.normalisations.items()}
 
     def _skipped_in_words(self) -> str:
         return some_of((f"{name} ({why})" for name, why in self.skipped.items()), 10)
 
-    def _batches(self, reader: Callable[[Sample], list[Batch]]) -> Iterator[Batch]:
-        read = map_in_order(reader, self.samples, min(usable_cores(), _MOST_THREADS))
-        labels, rows = [], []
-
-        def pieces() -> Iterator[Batch]:
-            for piece in chain.from_iterable(read):
-                rows.append(len(piece.labels))
-                yield piece
-
-        for batch in gather(pieces(), self.inputs):
-            labels.append(batch.label)
-            yield self._completed(batch)
-        if not labels:
+    def _batches(self, read: Callable[[Sample], list[Batch]]) -> Iterator[Batch]:
+        pieces = map_in_order(read, self.samples, min(usable_cores(), _MOST_THREADS))
+        found = []
+        for batch in gather(chain.from_iterable(pieces), self.inputs):
+            found.append(batch.samples)
+            yield self._with_constants(batch)
+        if not found:
             raise InputError(
                 f"none of the {len(self.samples)} samples can be read: {self._skipped_in_words()}; "
                 "replace them"
             )
-        self.labels, self.rows = labels, sum(rows)
+        self.feed_samples = found
+        self.rows = sum(sample is not None for sample in chain.from_iterable(found))
 
-    def _completed(self, batch: Batch) -> Batch:
-        """With the inputs that are constants, at the batch's size where they can have it."""
+    def _with_constants(self, batch: Batch) -> Batch:
+        """Adds the inputs that have a fixed `value`, repeated for each row if their shape allows that."""
         arrays = dict(batch.arrays)
         for each in self.inputs:
             if each.name not in arrays:
@@ -112,79 +128,45 @@ class Loader:
                     raise InputError(
                         f"{each} is a picture's size, but the samples are arrays; save it with them"
                     )
-                batched = (len(batch.labels), *each.range.opt[1:])
+                batched = (len(batch.samples), *each.range.opt[1:])
                 shape = batched if each.accepts(batched) else each.range.opt
                 arrays[each.name] = np.resize(np.array(each.value, each.dtype), shape)
         return replace(batch, arrays=arrays)
 
     def _read(self, sample: Sample) -> list[Batch]:
         try:
-            arrays = self._pictures(sample) if self._preprocessors else self._arrays(sample)
+            arrays = self._reader.read(sample)
         except BrokenSample as why:
             self.skipped[sample.name] = str(why)
             return []
         try:
-            return into_rows(arrays, self.inputs, sample.class_index)
+            return into_rows(arrays, self.inputs, sample)
         except InputError as error:
             raise InputError(f"sample {sample.name}: {error}") from None
 
     def _read_normalised(self, sample: Sample) -> list[Batch]:
-        """Left to the thread that iterates, this would set the pace on many cores."""
-        return list(map(self._normalised, self._read(sample)))
-
-    def _normalised(self, batch: Batch) -> Batch:
-        arrays = {name: p.normalisation.apply(p.data) for name, p in self._pixels(batch).items()}
-        return replace(batch, arrays=batch.arrays | arrays)
-
-    def _pictures(self, sample: Sample) -> Feed:
-        only, arrays = sample.files.get(ONLY_FILE), {}
-        for name, preprocessor in self._preprocessors.items():
-            try:
-                picture = decode(only or sample.files[name])
-            except BrokenSample as why:
-                raise BrokenSample(why if only else f"for {name}, {why}") from None
-            arrays[name] = preprocessor.fitted(picture)
-            if picture.dtype != np.uint8 and (
-                picture.dtype != np.uint16 or preprocessor.settings.scale != 255
-            ):
-                self._deep[sample.name] = f"{picture.min():g} to {picture.max():g}"
-        for each in (each for each in self.inputs if isinstance(each.value, str)):
-            size = picture.shape[1::-1] if each.value == "image_size" else picture.shape[:2]
-            arrays[each.name] = np.array(size, each.dtype, ndmin=len(each.range.opt))
-        return arrays
-
-    def _arrays(self, sample: Sample) -> Feed:
-        stored = read_inputs(sample.files, self.inputs) if sample.row is None else self._stacked(sample)
-        try:
-            arrays = as_inputs(stored, self.inputs, sample.row)
-        except InputError as error:
-            raise InputError(f"{', '.join(sample.files.values())}: {error}") from None
-        fitted = fit_lengths(arrays, self.inputs)
-        if any(fitted[name].shape != array.shape for name, array in arrays.items()):
-            self._refitted.add(sample.name)
-        return fitted
-
-    def _stacked(self, sample: Sample) -> Feed:
-        """A file's rows follow one another, so it is unpacked once or little more."""
-        with self._opening:
-            if self._stack[0] != sample.files:
-                self._stack = sample.files, read_inputs(sample.files, self.inputs)
-            return self._stack[1]
+        """Normalises on the reading threads, since the one thread that iterates would be the bottleneck."""
+        batches = self._read(sample)
+        for batch in batches:
+            for name, normalisation in self._reader.normalisations.items():
+                batch.arrays[name] = normalisation.apply(batch.arrays[name])
+        return batches
 
 
-def _preprocessors(sample: Sample, inputs: Sequence[Input]) -> dict[str, Preprocessor]:
-    """One per input if the dataset is pictures, else none."""
-    names = sorted(target.name for target in inputs)
-    only = sample.files.get(ONLY_FILE)
-    arrays = all(map(is_archive, sample.files.values()))
-    if only and not arrays and len(names) != 1:
-        raise InputError(
-            f"the model has {len(names)} inputs ({', '.join(names)}), but a sample is one picture; "
-            "give the others a `value`, give the dataset's `path` a folder per input, or use .npz files"
-        )
-    if not only and sorted(sample.files) != names:
-        raise InputError(
-            f"the dataset has folders for {', '.join(sample.files)}, but the model's inputs are "
-            f"{', '.join(names)}; use the inputs' names as the keys of its `path`"
-        )
-    return {} if arrays else {target.name: Preprocessor.for_input(target) for target in inputs}
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def map_in_order(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+    """Like `Executor.map`, which would read all of `items` at once and keep every result."""
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="planforge")
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -3,17 +3,17 @@
 import codecs
 import os
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from planforge.datasets.formats import BY_SUFFIX, FORMATS, PICTURES, format_of
 from planforge.runtime.errors import InputError
 
-PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".jfif", ".ppm", ".pgm")
-_ARRAY_SUFFIXES = (".npz", ".npy")
-_SUFFIXES = (*PICTURE_SUFFIXES, *_ARRAY_SUFFIXES)
-_EXPECTED = f"pictures ({', '.join(PICTURE_SUFFIXES)}), .npy or .npz files"
+_SUFFIXES = tuple(BY_SUFFIX)
+_OTHER_SUFFIXES = _SUFFIXES[len(PICTURES.suffixes) :]
+_EXPECTED = f"pictures ({', '.join(PICTURES.suffixes)}), {' or '.join(_OTHER_SUFFIXES)} files"
 _CLUTTER = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
 _LINE_WITH_CLASS = re.compile(r"(.+?)[\s,;]+([0-9]{1,9})")
 _LARGEST_LIST = 1 << 30
@@ -56,10 +56,6 @@ class SampleSource:
         return None
 
 
-def is_archive(name: str) -> bool:
-    return name[-4:].lower() in _ARRAY_SUFFIXES
-
-
 def some_of(names: Iterable[str], count: int = 3) -> str:
     ordered = sorted(names)
     return ", ".join(ordered[:count]) + (", ..." if len(ordered) > count else "")
@@ -74,11 +70,11 @@ def read_source(path: Path) -> SampleSource:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
     if not source.files:
         raise InputError(f"{path} holds no samples; expected {_EXPECTED}. Save other arrays with numpy.savez")
-    archives = sum(map(is_archive, source.files))
-    if 0 < archives < len(source.files):
+    counts = Counter(map(format_of, source.files))
+    if len({each.reader_path for each in counts}) > 1:
+        found = " and ".join(f"{each.title} ({counts[each]})" for each in FORMATS if each in counts)
         raise InputError(
-            f"{path} holds both pictures ({len(source.files) - archives}) and .npz files ({archives}); "
-            "keep one kind there, or name the files to use in a list file"
+            f"{path} holds both {found}; keep one kind there, or name the files to use in a list file"
         )
     return source
 
@@ -118,8 +114,7 @@ def _walk(root: Path) -> SampleSource:
                 pending.append((f"{prefix}{entry.name}/", entry.path))
             elif _is_sample(entry.name) and (entry.is_file(follow_symlinks=False) or os.path.isfile(entry)):  # noqa: PTH113
                 files[prefix + entry.name] = entry.path
-    # Beside other samples, .npy files are someone's cache or labels.
-    files = {name: file for name, file in files.items() if name[-4:].lower() != ".npy"} or files
+    files = {name: file for name, file in files.items() if not format_of(name).sidecar} or files
     return SampleSource(root, files, frozenset(folders - {""}))
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
+from planforge.datasets.formats import PICTURES, format_of
 from planforge.datasets.inputs import Input
 from planforge.datasets.settings import ImageSettings
-from planforge.datasets.sources import is_archive
 from planforge.lineage.ancestry import Ancestry, sample_title
 from planforge.store.documents import plain, typed
 from planforge.store.manifest import Kind, Manifest
@@ -66,7 +66,7 @@ def preprocessing(store: Store, step: Manifest) -> dict[str, Any]:
     listed = (
         store.records.get(record)["samples"] for role, record in step.datasets.items() if role != "expected"
     )
-    pictures = any(not is_archive(sample["name"]) for samples in listed for sample in samples)
+    pictures = any(format_of(sample["name"]) is PICTURES for samples in listed for sample in samples)
     inputs = typed(list[Input], (step.settings.get("budget") or step.settings)["inputs"])
     return {
         each.name: plain(each.image or ImageSettings())

@@ -12,11 +12,11 @@ from planforge.oneshot.scratch import TARGET, Section, scratch_project
 from planforge.planning.planner import Planner
 from planforge.planning.runner import Runner
 from planforge.planning.watcher import Watcher
-from planforge.project.references import hint
 from planforge.project.schema import Project, Target
 from planforge.project.specs import EngineSpec, engine_specs
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.messages import Device
+from planforge.settings import hint
 
 _SHAPE = (1, 32, 8, 8)
 _PROVED = ("fp32", "fp16", "int8")

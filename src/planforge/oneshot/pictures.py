@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from planforge.datasets.formats import PICTURES, format_of
 from planforge.datasets.settings import DatasetSettings
-from planforge.datasets.sources import is_archive, read_source
+from planforge.datasets.sources import read_source
 from planforge.graph.signature import Signature
 from planforge.oneshot.scratch import Section, given
 from planforge.project.guesses import is_picture, picture_sizes
@@ -50,7 +51,7 @@ class SampleFlags:
 
     def assumed_sizes(self, signature: Signature, reporter: Reporter, known: Section) -> dict[str, Section]:
         """For the inputs that seem to take a picture's size, unless they are `known`."""
-        if self.path and any(map(is_archive, read_source(self.path).files)):
+        if self.path and any(format_of(name) is not PICTURES for name in read_source(self.path).files):
             return {}
         sizes = {name: size for name, size in picture_sizes(signature).items() if name not in known}
         for name, size in sizes.items():

@@ -9,15 +9,13 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from planforge.project.document import Document, Location, read_document
-from planforge.project.references import hint
-from planforge.project.schema import DEFAULT_TARGET, Project
+from planforge.project.schema import ANCHOR_PREFIX, DEFAULT_TARGET, Project
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import expanded
-from planforge.settings import Settings
+from planforge.settings import Settings, hint
 
 FILE_NAME = "planforge.yaml"
 PATH_VARIABLE = "PLANFORGE_PROJECT"
-ANCHOR_PREFIX = "x-"  # top-level keys that only hold anchors
 
 
 def project_path(given: Path | str | None = None) -> Path:

@@ -18,11 +18,11 @@ from planforge.calibration.cache import Method
 from planforge.datasets.inputs import ImageSize
 from planforge.datasets.settings import ImageSettings
 from planforge.precision.formats import WITH_QDQ, Precision, Quantization, named_where
-from planforge.project.references import DatasetName, TargetName, require_among
 from planforge.project.tuning import Tuning
 from planforge.settings import (
     AnyCase,
     Count,
+    DatasetName,
     Dimensions,
     Least,
     LeastDimensions,
@@ -30,6 +30,8 @@ from planforge.settings import (
     Name,
     OneOrMore,
     Settings,
+    TargetName,
+    require_among,
 )
 
 Percentile = Annotated[float, Field(gt=50, le=100)]

@@ -14,9 +14,9 @@ from planforge.project.model import (
     ShapeSettings,
     ValueRange,
 )
-from planforge.project.references import hint
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Profile, Shape, ShapeRange, TensorSpec
+from planforge.settings import hint
 
 Extents = Mapping[str, tuple[int, int, int]]
 

@@ -9,13 +9,11 @@ from pathlib import Path
 
 import jinja2
 
-from planforge.datasets.archives import read_shapes
+from planforge.datasets.formats import rows_in
 from planforge.datasets.inputs import Input
 from planforge.datasets.listing import ONLY_FILE, list_samples
 from planforge.datasets.loader import Loader
 from planforge.datasets.settings import DatasetSettings
-from planforge.datasets.sources import is_archive
-from planforge.datasets.stacks import rows_in
 from planforge.graph.io.files import load, read_signature
 from planforge.graph.passes.prepare import prepare
 from planforge.graph.passes.shapes import UnfitShapesError, fix_shapes
@@ -73,8 +71,7 @@ def write_project(path: Path, onnx: Path, images: Path | None) -> None:
 
 def _try_first_sample(folder: Path, inputs: tuple[Input, ...]) -> None:
     samples = list_samples("calibration", DatasetSettings(path=folder))
-    only = samples[0].files.get(ONLY_FILE, "")
-    if is_archive(only) and rows_in(read_shapes(only), inputs, eager=False):
+    if rows_in(samples[0].format.reader.shapes(samples[0].files[ONLY_FILE]), inputs, eager=False):
         samples = (replace(samples[0], row=0),)
     next(iter(Loader(samples, inputs)))
 

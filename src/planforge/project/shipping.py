@@ -6,8 +6,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from planforge.project.automation import Cron
-from planforge.project.references import ModelName, TargetName
-from planforge.settings import Count, LocalPath, OneOrMore, Settings
+from planforge.settings import Count, LocalPath, ModelName, OneOrMore, Settings, TargetName
 from planforge.targets.settings import Host, Text
 
 _Limit = Annotated[float, Field(ge=0, allow_inf_nan=False)]

@@ -9,9 +9,9 @@ from pydantic import BaseModel
 from planforge.accuracy.settings import AccuracySettings
 from planforge.precision.formats import FORMATS
 from planforge.project.model import Budget, Model, OverriddenShapes, Shapes, Variant
-from planforge.project.references import require_among
 from planforge.project.schema import Project
 from planforge.runtime.errors import InputError
+from planforge.settings import require_among
 
 Section = TypeVar("Section", bound=BaseModel)
 

@@ -5,12 +5,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from planforge.project.references import require_among
 from planforge.project.schema import Project
 from planforge.project.shipping import ReleaseSettings
 from planforge.project.specs import targets_of
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import expanded
+from planforge.settings import require_among
 
 
 def releases_of(project: Project) -> dict[str, ReleaseSettings]:

@@ -8,11 +8,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from planforge.datasets.archives import read_arrays
+from planforge.datasets.formats import PICTURES
 from planforge.datasets.inputs import Input
 from planforge.datasets.listing import ONLY_FILE, list_samples
 from planforge.datasets.loader import Loader
 from planforge.datasets.settings import DatasetSettings
-from planforge.datasets.sources import is_archive
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Benchmark, Measurement, Plan, Shape, ShapeRange
 from planforge.runtime.progress import SILENT, Reporter
@@ -42,7 +42,7 @@ def bench(job: Bench, reporter: Reporter = SILENT) -> tuple[Measurement, ...]:
     shapes = worker.ask(replace(job.request, seconds=0, warmup_seconds=0))[0].shapes
     with tempfile.TemporaryDirectory(prefix="planforge-") as folder:
         packed = Path(folder) / "samples"
-        if is_archive(samples[0].name):
+        if samples[0].format is not PICTURES:
             ranks = {name: len(shape) for name, shape in shapes.items()}
             write_samples(packed, (read_arrays(sample.files[ONLY_FILE], ranks) for sample in samples))
         else:

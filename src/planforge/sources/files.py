@@ -10,10 +10,9 @@ from typing import Any, Literal
 from pydantic import TypeAdapter, ValidationError
 
 from planforge import __version__
+from planforge.datasets.formats import PICTURES, format_of, rows_in
 from planforge.datasets.inputs import Input
 from planforge.datasets.listing import ONLY_FILE, Sample, hold_out, list_samples, spread
-from planforge.datasets.sources import is_archive
-from planforge.datasets.stacks import rows_in
 from planforge.graph.signature import Signature
 from planforge.project.schema import Project
 from planforge.runtime.errors import InputError
@@ -73,7 +72,7 @@ class Selection:
 
     @property
     def is_pictures(self) -> bool:
-        return not any(is_archive(path) for sample in self.samples[:1] for path in sample.files.values())
+        return all(sample.format is PICTURES for sample in self.samples[:1])
 
     @property
     def has_sound_labels(self) -> bool:
@@ -201,13 +200,11 @@ class Sources:
         note = f"arrays-{digest_of(selection.listing)}"
         with suppress(ValidationError):
             return _SHAPES.validate_python(self._unsaved.get(note) or self._store.cache.get(note))
-        from planforge.datasets.archives import read_shapes  # an idle build must not import NumPy
-
         found = self._unsaved[note] = [
             {
                 key or name: shape
                 for key, path in sample.files.items()
-                for name, shape in read_shapes(path).items()
+                for name, shape in format_of(path).reader.shapes(path).items()
             }
             for sample in selection.samples
         ]

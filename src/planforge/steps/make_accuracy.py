@@ -9,8 +9,8 @@ from planforge.accuracy.review import require_checked
 from planforge.accuracy.verdict import Verdict
 from planforge.calibration.cache import CalibrationCache
 from planforge.datasets.archives import read_arrays
-from planforge.datasets.listing import ONLY_FILE
-from planforge.datasets.loader import Label, Loader
+from planforge.datasets.listing import ONLY_FILE, FeedSamples
+from planforge.datasets.loader import Loader
 from planforge.graph.analysis.ordering import reorderable_outputs
 from planforge.graph.io.files import load
 from planforge.graph.session import Session
@@ -38,7 +38,7 @@ def accuracy(work: StepContext, order: orders.CheckAccuracy) -> StepResult:
     judge = Judge(order.budget.accuracy, unordered=reorderable_outputs(prepared_model(work)))
     references, candidates = _references(work, order, samples, loader), _candidates(work, order, samples)
     for done, (reference, candidate, label) in enumerate(zip(references, candidates, labels, strict=True), 1):
-        judge.add(reference, candidate, None if order.label_problem else label)
+        judge.add(reference, candidate, () if order.label_problem else label)
         work.reporter.progress("comparing outputs", done, len(labels))
     defaults = FORMATS[work.parents["graph"].settings["precision"]].gates
     verdict = require_checked(judge.verdict(), order.budget.accuracy, defaults, order.label_problem)
@@ -86,17 +86,19 @@ def _remarks(work: StepContext, order: orders.CheckAccuracy, verdict: Verdict) -
         )
 
 
-def _pack(work: StepContext, order: orders.CheckAccuracy, path: Path) -> tuple[list[Label], Loader | None]:
+def _pack(
+    work: StepContext, order: orders.CheckAccuracy, path: Path
+) -> tuple[list[FeedSamples], Loader | None]:
     """Decode the samples once, for the reference and the engine alike."""
     if "validation" not in work.step.datasets:
-        return [None] * write_samples(path, generated(order.budget.inputs, order.profiles, _GENERATED)), None
+        return [()] * write_samples(path, generated(order.budget.inputs, order.profiles, _GENERATED)), None
     loader = Loader(work.step.datasets["validation"].samples, order.budget.inputs)
     try:
         loader.pack(path)
     except InputError as error:
         part = "the samples held out of calibration" if order.data == "held_out" else "the validation set"
         raise InputError(f"in {part}, {error}") from None
-    return loader.labels, loader
+    return loader.feed_samples, loader
 
 
 def _references(

@@ -4,8 +4,7 @@ import time
 from dataclasses import replace
 
 from planforge.datasets.generated import generate
-from planforge.datasets.loader import Loader
-from planforge.datasets.parallel import usable_cores
+from planforge.datasets.loader import Loader, usable_cores
 from planforge.graph.session import Session
 from planforge.runtime.inference.benchmark import summarise
 from planforge.runtime.messages import Benchmark

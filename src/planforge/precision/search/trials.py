@@ -10,8 +10,8 @@ from typing import TypeVar
 from planforge.accuracy.judge import Judge
 from planforge.accuracy.settings import AccuracySettings, Gates
 from planforge.accuracy.verdict import Verdict
-from planforge.datasets.loader import Label, Loader
-from planforge.datasets.parallel import map_in_order, usable_cores
+from planforge.datasets.listing import FeedSamples
+from planforge.datasets.loader import Loader, map_in_order, usable_cores
 from planforge.graph.analysis.ordering import reorderable_outputs
 from planforge.graph.session import Session
 from planforge.precision.convert import SourceModel
@@ -58,11 +58,11 @@ class Trials:
         accuracy = _with_fewer_misses(accuracy).model_copy(update={"outputs": outputs})
         self._accuracy = accuracy.with_defaults(source.recipe.format.gates)
         self._unordered = reorderable_outputs(source.model)
-        self._cases: list[tuple[Feed, Feed, Label]] = []
+        self._cases: list[tuple[Feed, Feed, FeedSamples]] = []
         session = Session(source.model, optimise=not source.prequantized)
         wanted = self.effort.samples(5, least=8, most=_MOST_SAMPLES)
         available = min(len(feeds), _MOST_READ) if isinstance(feeds, Sized) else 0
-        labelled = feeds.labelled() if isinstance(feeds, Loader) else zip(feeds, repeat(None))
+        labelled = feeds.with_samples() if isinstance(feeds, Loader) else zip(feeds, repeat(()))
         for index, (feed, label) in enumerate(islice(labelled, _MOST_READ)):
             if index >= len(self._cases) * available / wanted:
                 reference = session.run(feed)
