@@ -1,8 +1,8 @@
 """The schedule `rebuild`, the sensor `watch`, and the sensor `follow_up`, which serves both.
 
-A tick launches only what can start at once. So the schedule's tick opens a round, and `follow_up` sees
-it through: builds that had to wait, retries, the table. Ticks keep no state of their own but that cursor,
-so previewing one in the UI starts nothing.
+A tick launches only what can start at once. After a scheduled tick, `follow_up` launches the rest: builds
+that had to wait, retries and the table. Its cursor, the last scheduled tick that it finished, is the only
+state, so previewing a tick in the UI starts nothing.
 """
 
 import time
@@ -14,7 +14,7 @@ import dagster as dg
 from dagster._core.definitions.target import ExecutableDefinition
 from dagster._core.remote_origin import GrpcServerCodeLocationOrigin
 
-from planforge.assets.history import RunHistory
+from planforge.assets.history import DagsterRunHistory
 from planforge.assets.models import calibration_targets
 from planforge.assets.requests import BUILD_JOB, run_requests
 from planforge.planning.planner import Planner
@@ -96,7 +96,7 @@ class _Outdated(PlanforgeError):
 
 @dataclass(frozen=True)
 class _Ticks:
-    """The fields are what the loaded definitions were made from."""
+    """Evaluates ticks. It keeps what the definitions were made from, to notice when they are outdated."""
 
     project: Project
     cache_partitions: list[list[str] | None]
@@ -104,7 +104,7 @@ class _Ticks:
     def rebuild(self, context: dg.ScheduleEvaluationContext) -> _Tick:
         since = time.time()
         ask_devices(self._planner(), _DEVICE_TIMEOUT)
-        tick = self._plan(RunHistory(context.instance), since, other_launchers=(WATCH, FOLLOW_UP))
+        tick = self._plan(DagsterRunHistory(context.instance), since, other_launchers=(WATCH, FOLLOW_UP))
         # A schedule can launch only its own job, and wants keys that tell one tick's runs apart.
         own = [request for request in tick.requests if request.job_name == BUILD_JOB]
         deferred = ["A sensor's next tick launches what is due."] if tick.requests else []
@@ -112,12 +112,12 @@ class _Ticks:
         return _Tick(keyed, deferred + tick.reasons)
 
     def watch(self, context: dg.SensorEvaluationContext) -> _Tick:
-        history = RunHistory(context.instance)
+        history = DagsterRunHistory(context.instance)
         scheduled = history.last_tick(SCHEDULE)
         return self._plan(history, scheduled.timestamp if scheduled else 0, other_launchers=(SCHEDULE,))
 
     def follow_up(self, context: dg.SensorEvaluationContext) -> _Tick:
-        history = RunHistory(context.instance)
+        history = DagsterRunHistory(context.instance)
         history.fail_dead_runs(Store(self.project.store))
         try:
             self._planner()
@@ -132,15 +132,15 @@ class _Ticks:
             context.update_cursor(str(scheduled.tick_id))
         return tick
 
-    def _rest_of_round(self, history: RunHistory, since: float) -> _Tick:
+    def _rest_of_round(self, history: DagsterRunHistory, since: float) -> _Tick:
         if history.is_on(WATCH, self.project.watch.enabled):
             return _Tick([], [f"The sensor {WATCH} finishes what the schedule began."], more_to_come=False)
         if not history.is_on(SCHEDULE, bool(self.project.schedule)):
             return _Tick([], ["The schedule was switched off."], more_to_come=False)
         return self._plan(history, since, other_launchers=(SCHEDULE,))
 
-    def _plan(self, history: RunHistory, since: float, other_launchers: tuple[str, ...]) -> _Tick:
-        # Each records its tick before it looks for the other's, so they cannot both launch the same thing.
+    def _plan(self, history: DagsterRunHistory, since: float, other_launchers: tuple[str, ...]) -> _Tick:
+        # Dagster records a tick before it runs it, so two ticks cannot both miss each other here.
         if any(map(history.is_ticking, other_launchers)):
             return _Tick([], ["Another tick is under way; a sensor's next one launches what is stale."])
         planner = self._planner()
@@ -149,20 +149,20 @@ class _Ticks:
         return _Tick(due, agenda.waiting + agenda.left, bool(due or agenda.waiting))
 
     def _planner(self) -> Planner:
-        """A new one, if the definitions still fit. A broken project file leaves them loaded as they are."""
+        """A new planner for the project file as it is now. Raises if the loaded definitions no longer fit."""
         planner = Planner(load_project(self.project.path))
         if planner.project != self.project or _cache_partitions(planner) != self.cache_partitions:
             raise _Outdated
         planner.sources.save()
-        return Planner(planner.project)  # the first has looked at the models
+        return Planner(planner.project)  # a new one, since the first has cached what it read
 
 
 def _cache_partitions(planner: Planner) -> list[list[str] | None]:
-    """The one thing in the definitions that a model file decides, by gaining or losing a custom op."""
+    """Each model's calibration partitions, which change when its file gains or loses a custom op."""
     return [calibration_targets(planner.model(name)) for name in planner.project.models]
 
 
 def _reload(context: dg.SensorEvaluationContext) -> None:
-    """As the UI's Reload button does. A daemon that runs the code by itself reloads it every minute."""
+    """Reload the code location, as the UI's button does. A daemon on its own does so every minute."""
     if isinstance(origin := context.code_location_origin, GrpcServerCodeLocationOrigin):
         origin.create_client().reload_code(timeout=context.instance.code_server_reload_timeout)

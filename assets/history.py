@@ -14,19 +14,19 @@ from planforge.store.store import Store
 
 _TASK_TAG = "planforge-chore/"
 _STATUS = dg.DagsterRunStatus
-_LONGEST_SILENCE = 10 * 60  # of a tick, or of a run that is yet to show its presence
+_LONGEST_SILENCE = 10 * 60  # seconds after which a tick, or a run with no lock in the store, is dead
 
 
 def task_tags(tasks: Iterable[ScheduledTask]) -> dict[str, str]:
     return {_TASK_TAG + task.inputs[:16]: str(task) for task in tasks}
 
 
-class RunHistory:
+class DagsterRunHistory:
     def __init__(self, instance: dg.DagsterInstance) -> None:
         self._instance = instance
 
     def is_busy(self, target: str | None) -> bool:
-        """Whoever launched the run: a person in the UI and `planforge build` count too."""
+        """Whether the target has an unfinished run, even one from the UI or `planforge build`."""
         unfinished = self._instance.get_runs(dg.RunsFilter(statuses=NOT_FINISHED_STATUSES))
         if target is None:
             return any(BENCHMARK_TABLE in (run.asset_selection or ()) for run in unfinished)
@@ -38,7 +38,7 @@ class RunHistory:
         return [_attempt(record) for record in records]
 
     def fail_dead_runs(self, store: Store) -> None:
-        """Dagster cannot tell that a run's process was killed, and would hold its target's queue for ever."""
+        """Fail runs whose process was killed. Dagster cannot tell, and would block their target for ever."""
         statuses = [_STATUS.NOT_STARTED, _STATUS.STARTED, _STATUS.CANCELING]
         for record in self._instance.get_run_records(dg.RunsFilter(statuses=statuses)):
             run = record.dagster_run
@@ -67,7 +67,7 @@ class RunHistory:
         return ticks[0] if ticks else None
 
     def is_ticking(self, name: str) -> bool:
-        """Whether it may be about to launch runs that cannot be seen yet."""
+        """Whether a schedule or sensor is in a tick, and so may launch runs that cannot be seen yet."""
         tick = self.last_tick(name)
         return bool(
             tick and tick.status == TickStatus.STARTED and time.time() - tick.timestamp < _LONGEST_SILENCE

@@ -1,4 +1,4 @@
-"""An agenda as run requests."""
+"""Turning the scheduler's agenda into Dagster run requests."""
 
 import time
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ BUILD_JOB = "build"
 
 
 def run_requests(planner: Planner, agenda: Agenda) -> Iterator[dg.RunRequest]:
-    """At most one for each target, so that their order depends on no queue. Later ticks bring the rest."""
+    """At most one run for each target, so that order depends on no queue. Later ticks launch the rest."""
     yield from (_first_run(planner, next_up) for next_up in agenda.next_work)
     yield from _table(planner, agenda)
     yield from _deployments(planner, agenda)
@@ -28,7 +28,7 @@ def run_requests(planner: Planner, agenda: Agenda) -> Iterator[dg.RunRequest]:
 
 def _first_run(planner: Planner, next_up: TargetWork) -> dg.RunRequest:
     for launch in launches(planner, next_up.visits):
-        # A run for the device alone would come first for ever, and every other run asks the device too.
+        # Skip a launch that only probes: it would always come first, and every run probes anyway.
         if launch.assets != [DEVICE]:
             models = {asset.path[0] for asset in launch.assets}
             return _request(launch, [task for task in next_up.tasks if task.subject in models])

@@ -1,4 +1,4 @@
-"""Releases and deployments as Dagster shows them, those of the command line too."""
+"""Releases and deployments as Dagster events, including those made from the command line."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -60,7 +60,7 @@ def deployment_event(name: str, target: str, deliveries: Sequence[Delivery]) -> 
 
 
 def report(store: Store, events: Sequence[dg.AssetMaterialization]) -> None:
-    """What happened outside any run."""
+    """Record events that happened outside any Dagster run."""
     with open_instance(store) as instance:
         for event in events:
             instance.report_runless_asset_event(event)

@@ -233,7 +233,7 @@ def main():
     parser.add_argument("--calls", type=int, default=100_000, help="for the memory test; 0 leaves it out")
     arguments = parser.parse_args()
     gpu, trt = open_gpu(0), compat.load(read_header(arguments.batch_1).runtime or "auto")
-    print(f"{gpu.card.name}, {trt}, {gpu.binding}, Python {sys.version.split()[0]}")
+    print(f"{gpu.info.name}, {trt}, {gpu.binding}, Python {sys.version.split()[0]}")
     verdicts = []
     for found, target, met in findings(arguments):
         print(f"{'met   ' if met else 'MISSED'} {found} (target: {target})", flush=True)

@@ -221,7 +221,7 @@ def test_a_kill_anywhere_leaves_a_whole_release_live_and_the_audit_true(twice, t
         assert verdicts(folder) == ["current" if live_id(folder) == second else "stale"]
         act(folder)
         ledger = Ledger(folder.planner().store)
-        assert (live_id(folder), ledger.sites[0].live, ledger.sites[0].pending, ledger.pages.damage) == (
+        assert (live_id(folder), ledger.sites[0].live, ledger.sites[0].pending, ledger.snapshot.damage) == (
             first,
             first,
             None,

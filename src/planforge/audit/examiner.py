@@ -1,4 +1,4 @@
-"""Holding one file against the store's records."""
+"""Judging one file by the store's records."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from planforge.releases.deploy.compatibility import why_unloadable
 from planforge.releases.gates import failed_gates
 from planforge.releases.release import Release
 from planforge.releases.signing.statement import member_lineage
-from planforge.runtime.deploy.inventory import Found
+from planforge.runtime.deploy.inventory import ScannedFile
 from planforge.runtime.messages import BuilderOptions, Fingerprint
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.documents import typed
@@ -31,13 +31,13 @@ class Location:
     host: str | None
     target: str | None
     device: Fingerprint | str | None
-    """What must load it, or why TensorRT does not start there, if either is known."""
+    """The device that must load it, or why TensorRT does not start there. None if unknown."""
     release: Release | None
     """The release that has a file of this name at this place."""
 
 
 class Examiner:
-    """`doubts` are reasons to vouch for nothing."""
+    """Gives each file its verdict. While there are `doubts` about the store, none is `current`."""
 
     def __init__(self, planner: Planner, doubts: Sequence[str]) -> None:
         self._planner = planner
@@ -46,7 +46,7 @@ class Examiner:
         self._freshness = Freshness(planner, self._ancestry)
         self._doubts = doubts
 
-    def examine(self, file: Found, location: Location) -> Finding:
+    def examine(self, file: ScannedFile, location: Location) -> Finding:
         evidence: Evidence = defaultdict(list, {"unknown": list(self._doubts)})
         release, name = location.release, PurePosixPath(file.path).name
         if release and file.sha256 and release.files[name] != file.sha256:
@@ -79,7 +79,7 @@ class Examiner:
             str(release),
         )
 
-    def _engine(self, file: Found, location: Location, evidence: Evidence) -> Lineage:
+    def _engine(self, file: ScannedFile, location: Location, evidence: Evidence) -> Lineage:
         release = location.release
         model = release and release.model_of(PurePosixPath(file.path).name)
         if release and model and (member := release.models[model]).sha256 == file.sha256:
@@ -113,7 +113,7 @@ class Examiner:
             evidence["incompatible"].append(device)
         evidence["stale"] += self._freshness.why_stale(builds, location.target, own)
 
-    def _judge_foreign(self, file: Found, device: Fingerprint | str | None, evidence: Evidence) -> None:
+    def _judge_foreign(self, file: ScannedFile, device: Fingerprint | str | None, evidence: Evidence) -> None:
         evidence["unknown"] += ["this store did not build it"] * bool(file.sha256) + [foreign(file)]
         reason = file.header.why_incompatible(device) if isinstance(device, Fingerprint) else device
         if reason and file.header.runtime:

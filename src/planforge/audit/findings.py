@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from planforge.runtime.deploy.inventory import Found
+from planforge.runtime.deploy.inventory import ScannedFile
 from planforge.runtime.errors import InputError
 
 Verdict = Literal[
@@ -12,7 +12,7 @@ Verdict = Literal[
 ]
 
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
-"""The first that evidence holds."""
+"""Worst first. A file gets the first that applies."""
 FAILING = VERDICTS[:-2]
 
 
@@ -25,20 +25,20 @@ class Finding:
     lineage: dict[str, Any] = field(default_factory=dict)
     sha256: str | None = None
     release: str | None = None
-    """The one that this place should hold, as NAME@ID."""
+    """The release that should be at this path, as NAME@ID."""
     header: dict[str, Any] | None = None
-    """What the file says of itself."""
+    """The runtime, version and metadata in the engine's header."""
 
     @classmethod
     def of(
         cls,
-        file: Found,
+        file: ScannedFile,
         host: str | None,
         evidence: Mapping[Verdict, Sequence[str]],
         lineage: dict[str, Any],
         release: str | None,
     ) -> "Finding":
-        """`evidence` has the reasons for each verdict. All are told, the worst first."""
+        """`evidence` has the reasons for each verdict. The worst verdict wins, and all reasons are kept."""
         verdicts = [verdict for verdict in VERDICTS if evidence.get(verdict)] or ["current"]
         reasons = list(dict.fromkeys(reason for verdict in verdicts for reason in evidence.get(verdict, ())))
         header = file.header
@@ -55,7 +55,7 @@ class Finding:
         )
 
 
-def foreign(file: Found) -> str:
+def foreign(file: ScannedFile) -> str:
     """What the header tells of an engine that has no record."""
     if file.sha256 is None:
         return "it cannot be read; check that it is a plain file, and its permissions"

@@ -21,10 +21,11 @@ class Freshness:
     def why_stale(
         self, builds: Sequence[Manifest], target: str | None, own: Sequence[Slot] = ()
     ) -> list[str]:
-        """Nothing, if any of the `builds` that gave its bytes is what some engine of the project asks for.
+        """Why an engine is stale. Empty if the project still asks for any of the `builds` that made it.
 
-        A build keeps the names of its first making, so renamed engines, and those of a twin target, are
-        looked at too. Reasons are told for the nearest: one of `own`, or else the last build's.
+        A manifest keeps the names that it was first built under, so it is compared with every engine of the
+        project, in case of a rename. The reasons are for the closest match: one of `own`, or the last
+        build's.
         """
         named = [*own, *(build.slot for build in reversed(builds))]
         on_target = [slot._replace(target=target or slot.target) for slot in named]
@@ -56,7 +57,7 @@ class Freshness:
             return False
 
     def _asks_for(self, step: Step, made: Manifest) -> bool:
-        """By keys alone, so that a later `--force`, or `gc`, does not make it stale."""
+        """Whether today's step has the key of `made`. A later `--force` or `gc` does not change that."""
         parents = self._ancestry.parents(made)
         return (
             made.needed == step.needs.keys()
@@ -68,6 +69,6 @@ class Freshness:
         )
 
     def _gave(self, step: Step, made: Manifest) -> bool:
-        """Other inputs may have given the same result."""
+        """Whether today's step has the same outputs as `made`, though its inputs differ."""
         result = self._planner.standing(step).result
         return result is not None and result.outputs == made.outputs

@@ -35,7 +35,7 @@ class _Survey:
     place: Place
     inventory: Inventory
     device: Fingerprint | str | None
-    """Or why TensorRT does not start there."""
+    """The host's device, or why TensorRT does not start there."""
 
 
 class Audit:
@@ -44,18 +44,20 @@ class Audit:
         self._project = planner.project
         self._watcher = watcher
         self._ledger = Ledger(planner.store)
-        self.problems = list(filter(None, (self._ledger.pages.damage, planner.revocations.pages.damage)))
-        """Of the store's own journals. While there are any, no file is vouched for."""
+        self.problems = list(
+            filter(None, (self._ledger.snapshot.damage, planner.revocations.snapshot.damage))
+        )
+        """Damage to the ledger or the revocations. While there is any, no file is `current`."""
         self._examiner = Examiner(planner, self.problems)
 
     def files(self, paths: Sequence[str], target: str | None = None) -> list[Finding]:
-        """Files and folders here. With a target, they are held against its device as last seen."""
+        """Audit local files and folders. With a target, they must load on its device as last seen."""
         sites = [site for site in self._ledger.sites if site.place.host is None]
         inventory = Scan(tuple(paths), tuple(map(self._path, sites))).here()
         return self._named(_Survey(Place(None, ""), inventory, None), sites, target)
 
     def files_on(self, target: str, hosts: Sequence[str], paths: Sequence[str]) -> list[Finding]:
-        """Files and folders on a target's hosts."""
+        """Audit files and folders on a target's hosts."""
         findings = []
         for place in places_of(self._project, target, hosts):
             sites = [site for site in self._ledger.sites if site.place.host == place.host]
@@ -64,7 +66,7 @@ class Audit:
         return findings
 
     def target(self, target: str, hosts: Sequence[str] = (), name: str | None = None) -> list[Finding]:
-        """All that is in each host's deployment folder, or in the part of it that one release name has."""
+        """Audit each host's deployment folder or, with `name`, that release name's part of it."""
         places = places_of(self._project, target, hosts)
         sites = {
             place: [site for site in self._ledger.sites if site.place == place and name in (None, site.name)]
@@ -99,7 +101,7 @@ class Audit:
             return _Survey(place, inventory, str(error))
 
     def _named(self, survey: _Survey, sites: Sequence[Site], target: str | None) -> list[Finding]:
-        """A path that was asked for must exist, unless the ledger misses it too."""
+        """Audit paths that the user named. An absent one is an error, unless something was deployed there."""
         findings, inventory = list(self._judge(survey, sites, target)), survey.inventory
         expected = [
             f"{folder}/{name}"
@@ -134,7 +136,7 @@ class Audit:
                     yield self._examiner.missing(f"{expected.shown}/{name}", host, expected.release)
 
     def _expectations(self, inventory: Inventory, sites: Sequence[Site]) -> dict[str, _Expected]:
-        """By real folder. A copy of a release says itself which one it is; at a site, the ledger says."""
+        """The release that each real folder should hold: by the ledger, or else by its own release.json."""
         found = {}
         for folder, claimed in inventory.claims.items():
             with suppress(DamagedRecordError):  # it may be another store's

@@ -15,7 +15,7 @@ from planforge.releases.signing.envelopes import (
     load_public_key,
     open_envelope,
 )
-from planforge.runtime.deploy.inventory import Found, Inventory, Scan
+from planforge.runtime.deploy.inventory import Inventory, Scan, ScannedFile
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import sha256
 from planforge.runtime.tensorrt.header import PlanHeader
@@ -54,7 +54,7 @@ def _judge(folder: Path, inventory: Inventory, keys: Sequence["Ed25519PublicKey"
         if (folder / name).is_file() and inventory.covers(
             str(folder / name)
         ):  # passed by for want of release.json
-            files[name] = Found(str(folder / name), sha256(folder / name), PlanHeader(), False)
+            files[name] = ScannedFile(str(folder / name), sha256(folder / name), PlanHeader(), False)
     for name, file in files.items():
         evidence, signed = attested.doubt, attested.files.get(name)
         if signed and signed != file.sha256:

@@ -27,12 +27,12 @@ class Deployed:
     folder: str
     release: str
     live: bool
-    """False where another release has followed it."""
+    """False if another release has replaced it."""
 
 
 @dataclass(frozen=True)
-class Reached:
-    """An engine that was made from the file, or is the file."""
+class TracedEngine:
+    """An engine that was made from the traced file, or is that file."""
 
     sha256: str | None
     model: str
@@ -50,7 +50,7 @@ class Trace:
     revoked: Revocation | None
     came_from: list[Node]
     went_into: list[Node]
-    engines: list[Reached]
+    engines: list[TracedEngine]
 
 
 class Tracer:
@@ -59,7 +59,7 @@ class Tracer:
         self._graph = LineageGraph(store)
         self._ledger = Ledger(store)
         self.problems = self._graph.problems
-        self.problems.update(filter(None, [self._ledger.pages.damage]))
+        self.problems.update(filter(None, [self._ledger.snapshot.damage]))
         self._releases: dict[str, list[Release]] = defaultdict(list)
         for release in self._readable_releases():
             for manifest in {member.manifests["engine"] for member in release.models.values()}:
@@ -150,13 +150,13 @@ class Tracer:
                 places[release].append((site.place, release in live))
         return places
 
-    def _reached(self, engine: Node) -> Reached:
+    def _reached(self, engine: Node) -> TracedEngine:
         assert engine.manifest
         slot, releases = (
             self._graph.ancestry.manifest(engine.manifest).slot,
             self._releases.get(engine.manifest, []),
         )
         deployed = [each for release in releases for each in self._deployed(release)]
-        return Reached(
+        return TracedEngine(
             engine.sha256, slot.model, slot.variant, slot.target, list(map(str, releases)), deployed
         )

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from planforge.lineage.ancestry import Ancestry, products, title_of
 from planforge.store.blobs import DamagedRecordError
-from planforge.store.journal import Journal, Pages
+from planforge.store.journal import Journal, JournalSnapshot
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
@@ -35,14 +35,14 @@ class Revocations:
         self._behind: dict[str, dict[str, str]] = {}
 
     @cached_property
-    def pages(self) -> Pages:
+    def snapshot(self) -> JournalSnapshot:
         return self.journal.read()
 
     @cached_property
     def by_digest(self) -> dict[str, Revocation]:
         found = {}
-        for entry in self.pages.entries():
-            with suppress(TypeError, KeyError):  # edited, which `pages.damage` tells
+        for entry in self.snapshot.entries():
+            with suppress(TypeError, KeyError):  # edited, which `snapshot.damage` tells
                 found[entry["sha256"]] = Revocation(**entry)
         return found
 

@@ -42,7 +42,7 @@ def collect(project: Project, dry_run: bool = False) -> Collected:
     if not store.exists:
         return Collected([], [], 0, 0, 0)
     with store.alone() if store.is_writable else store.reading():
-        planner = Planner(load_project(project.path))  # a build that was waited for may have had a later file
+        planner = Planner(load_project(project.path))  # it may have changed during the wait for the lock
         needed = for_building(planner) | _for_releases(planner)
         sizes = {digest: _size(store.objects.path(digest)) for digest in store.objects.digests()}
         unneeded, leftovers = sorted(sizes.keys() - needed), sorted(set(_leftovers(store)))
@@ -66,7 +66,7 @@ def collect(project: Project, dry_run: bool = False) -> Collected:
 
 def _for_releases(planner: Planner) -> set[str]:
     ledger = Ledger(planner.store)
-    if damage := ledger.pages.damage:
+    if damage := ledger.snapshot.damage:
         raise PlanforgeError(
             f"{damage}. What is deployed cannot be told, so nothing was freed. Restore the file from a "
             "backup, or run `planforge verify --accept-edits`."

@@ -16,10 +16,7 @@ from planforge.store.manifest import Manifest
 
 
 def unplanned(planner: Planner) -> list[EngineStatus]:
-    """Engines whose keys cannot be told and that have no last result.
-
-    One built under another name may be theirs.
-    """
+    """Engines with no computable key and no last result. They may have been built under another name."""
     return [status for status in engine_statuses(planner) if not (status.steps or status.engine)]
 
 
@@ -37,7 +34,7 @@ def results(planner: Planner) -> list[Manifest]:
 
 
 def for_building(planner: Planner) -> set[str]:
-    """Results with their ancestors and timing caches."""
+    """The objects that builds need: those of each result and its ancestors, and timing caches."""
     ancestry, offered = Ancestry(planner.store), planner.store.notes("offered")
     needed = {offered.read(name, str) for name in offered.names()}
     for result in results(planner):
@@ -51,7 +48,7 @@ def for_building(planner: Planner) -> set[str]:
 
 
 def kept_releases(project: Project, ledger: Ledger) -> Iterator[str]:
-    """What is live or a few rollbacks away, anywhere, and the last few made of each name for each target."""
+    """The IDs of releases that are live, within `keep_releases` rollbacks, or among the latest made."""
 
     def count(target: str) -> int:
         return project.targets.get(target, Target()).keep_releases

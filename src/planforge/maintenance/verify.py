@@ -37,7 +37,7 @@ class Verified:
 
 
 def verify(planner: Planner, accept_edits: bool = False, reporter: Reporter = SILENT) -> Verified:
-    """Changes nothing, but that the planner stops trusting the damaged objects."""
+    """Hash every file again. Cached hashes of damaged objects are dropped, so that builds remake them."""
     store = planner.store
     if not store.exists:
         return Verified(0, 0, [], [])
@@ -91,7 +91,7 @@ def _is_whole(path: Path) -> bool:
 
 
 def _needed_objects(planner: Planner, ledger: Ledger) -> dict[str, str]:
-    """Each with the remedy for its loss."""
+    """The objects that results and releases need, each with the remedy for its loss."""
     needed = {
         digest: f"it is part of {result.slot}; {_REBUILD}"
         for result in results(planner)
@@ -99,9 +99,9 @@ def _needed_objects(planner: Planner, ledger: Ledger) -> dict[str, str]:
     }
     live = {site.live for site in ledger.sites}
     for release_id in kept_releases(planner.project, ledger):
-        with suppress(DamagedRecordError):  # told with the records
+        with suppress(DamagedRecordError):  # reported with the damaged records
             release = ledger.release(release_id)
-            # Rolling back brings into range older releases, which `gc` may have freed by right.
+            # After a rollback, older releases count as kept, though `gc` may rightly have freed them.
             held = (name for name in release.files if release.stored(planner.store, name).exists())
             for name in set(release.files if release_id in live else held) - set(PROVENANCE_FILES):
                 needed[release.files[name]] = (

@@ -14,14 +14,14 @@ from planforge.settings import require_among
 
 
 def releases_of(project: Project) -> dict[str, ReleaseSettings]:
-    """Those that the file lists, and one for each model that is in none of them."""
+    """The releases in the project file, and one for each model that is in none of them."""
     listed = {model for settings in project.releases.values() for model in settings.models}
     own = {model: ReleaseSettings(models=(model,)) for model in project.models if model not in listed}
     return own | project.releases
 
 
 def release_targets(project: Project, settings: ReleaseSettings) -> list[str]:
-    """Where all of its models are built."""
+    """The targets for which all of a release's models are built."""
     built = [targets_of(project, model) for model in settings.models]
     return [target for target in project.targets if all(target in targets for targets in built)]
 
@@ -34,7 +34,7 @@ def require_known(project: Project, name: str, choices: Collection[str], what: s
 
 
 def choose_target(project: Project, target: str | None) -> str:
-    """A project's only target need not be named."""
+    """The target named, or the project's only one."""
     if target is None and len(project.targets) > 1:
         raise InputError(f"Name a target with --target: {', '.join(project.targets)}.")
     return require_known(project, target or next(iter(project.targets)), project.targets, "target")
@@ -42,24 +42,24 @@ def choose_target(project: Project, target: str | None) -> str:
 
 @dataclass(frozen=True)
 class Place:
-    """A deployment folder. It names no target, so its history goes with a host that moves to another."""
+    """A deployment folder on a host. It names no target, so a host keeps its history if it changes one."""
 
     host: str | None
     """None is this machine."""
     folder: str
-    """Here, relative to the project file if it lies beneath it, so that a project can move."""
+    """On this machine it is relative to the project's folder if inside it, so that a project can move."""
 
     def __str__(self) -> str:
         return f"{self.host}:{self.folder}" if self.host else self.folder
 
     def path(self, project: Project, *names: str) -> str:
-        """As the host's worker must be given it."""
+        """A path under the folder, in the form that the host's worker needs."""
         home = PurePosixPath() if self.host else project.path.parent
         return str(home.joinpath(self.folder, *names))
 
 
 def places_of(project: Project, target: str, hosts: Sequence[str] = ()) -> list[Place]:
-    """All of a target's, or those on the hosts named."""
+    """A target's deployment folders: all of them, or those on the hosts named."""
     section = project.targets[target]
     if section.deploy_to is None:
         raise InputError(

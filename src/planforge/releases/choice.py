@@ -22,13 +22,13 @@ class Choice:
     latency: Timing | None
     because: str
     passed_over: dict[str, list[str]]
-    """Why each variant that could not have been chosen could not."""
+    """By variant, the reasons why it may not ship."""
 
 
 def choose(
     planner: Planner, model: str, target: str, settings: ReleaseSettings, last: Member | None
 ) -> Choice:
-    """`last` is the model's part of the last release."""
+    """The variant of a model to ship. `last` is the model's entry in the previous release."""
     specs = {spec.variant: spec for spec in engine_specs(planner.project, Scope([model], (), [target]))}
     if named := settings.variant_of(model):
         specs = {
@@ -52,7 +52,7 @@ def choose(
 
 
 def pick(passed: dict[str, Timing | None], incumbent: str | None) -> tuple[str, str]:
-    """The variant, and why. `passed` is in the project file's order."""
+    """The fastest variant, and the reason to show. `passed` is in the project file's order."""
     timed = {variant: latency for variant, latency in passed.items() if latency}
     if not timed:
         return next(iter(passed)), "no latency was measured, and it is the first that passed"

@@ -25,9 +25,9 @@ _ID_LENGTH = 12
 @dataclass(frozen=True)
 class Draft:
     release: Release
-    """Its files lack the papers."""
+    """Its `files` do not yet include release.json and the provenance."""
     passed_over: dict[str, list[str]]
-    """By `model/variant`."""
+    """Why each variant that may not ship may not, by `model/variant`."""
     notes: list[str]
 
 
@@ -73,7 +73,7 @@ def draft(planner: Planner, ledger: Ledger, name: str, target: str) -> Draft:
 
 
 def _last_release(ledger: Ledger, name: str, target: str, settings: ReleaseSettings) -> Release | None:
-    """Losing its record stops the next release only where a gate must compare the two."""
+    """The previous release. If its record is damaged, this raises only when a regression gate needs it."""
     try:
         return next(map(ledger.release, reversed(ledger.ids(name, target))), None)
     except DamagedRecordError:
@@ -83,7 +83,7 @@ def _last_release(ledger: Ledger, name: str, target: str, settings: ReleaseSetti
 
 
 def _member(planner: Planner, choice: Choice, files: dict[str, str]) -> Member:
-    """Its files are added to `files`."""
+    """A model's entry in the release. The model's files are added to `files`."""
     spec, steps = choice.status.spec, choice.status.current
     engine, order = steps["engine"], planner.engine(spec).engine.order
     assert isinstance(order, BuildEngine)

@@ -27,7 +27,7 @@ _ONCE = "remove the gate for this one release"
 
 
 class GateError(PlanforgeError):
-    """Nothing may ship."""
+    """A gate refused an engine or a release."""
 
 
 def accuracy_objections(facts: Mapping[str, Any], destination: Destination) -> Iterator[str]:
@@ -45,7 +45,7 @@ def accuracy_objections(facts: Mapping[str, Any], destination: Destination) -> I
 
 
 def dla_objections(store: Store, engine: Manifest) -> Iterator[str]:
-    """Earlier releases of planforge built such engines without complaint."""
+    """Object to a DLA engine that has no layer on the DLA, as earlier versions of planforge could build."""
     if engine.settings["options"]["dla_core"] is not None:
         layers = typed(list[Layer], store.records.get(engine.details["layers"]))
         yield from filter(None, [why_not_on_dla(layers)])
@@ -61,7 +61,7 @@ def latency_objections(latency: Timing | None, limit: float | None) -> Iterator[
 def regressions(
     accuracy: Mapping[str, Any], latency: Timing | None, last: Member, settings: ReleaseSettings
 ) -> Iterator[str]:
-    """A gate that has nothing to compare refuses."""
+    """How an engine is worse than the last release's. A gate with nothing to compare objects too."""
     before, allowed = last.latency, settings.max_slowdown
     if allowed is not None:
         if latency is None:
@@ -94,7 +94,7 @@ def first_release_notes(accuracy: Mapping[str, Any], settings: ReleaseSettings) 
 
 
 def require_sound_revocations(revocations: Revocations) -> None:
-    if damage := revocations.pages.damage:
+    if damage := revocations.snapshot.damage:
         raise GateError(
             f"{damage}. Nothing ships while a revocation may be lost. Restore the file from a backup, "
             "or run `planforge verify --accept-edits`."
@@ -102,7 +102,7 @@ def require_sound_revocations(revocations: Revocations) -> None:
 
 
 def require_shippable(planner: Planner, release: Release, target: str) -> None:
-    """For a release that was made earlier: what was revoked, judged or ruled out since then counts too."""
+    """Hold an earlier release to today's revocations, verdicts and gates."""
     require_sound_revocations(planner.revocations)
     store, problems = planner.store, []
     settings = planner.project.releases.get(release.name)
@@ -133,7 +133,7 @@ def failed_gates(planner: Planner, release: Release, model: str, target: str) ->
 def _misses_todays_gates(
     planner: Planner, judgement: Manifest, member: Member, model: str, target: str
 ) -> list[str]:
-    """Tighter gates may give a new engine, and then the old one is never judged again."""
+    """Hold an old verdict to today's gates. Tighter gates may build a new engine and not judge this one."""
     project = planner.project
     if judgement.facts["verdict"] != "pass" or model not in project.models:
         return []
@@ -156,7 +156,7 @@ def _failure(facts: Mapping[str, Any]) -> str:
 
 
 def _last_judgement(store: Store, engine: Manifest, member: Member) -> Manifest:
-    """Other variants may share the engine and have other gates. Only its own count."""
+    """The engine's latest accuracy check for this variant. Others may share it, with other gates."""
     judgements = [store.manifest(member.manifests["accuracy"])]
     for record_id in store.findings(engine):
         with suppress(DamagedRecordError):  # the planner has it judged again

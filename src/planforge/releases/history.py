@@ -10,7 +10,7 @@ from planforge.store.blobs import DamagedRecordError
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedRelease:
     id: str
     target: str
     created: str
@@ -25,14 +25,14 @@ class Listed:
 
 @dataclass(frozen=True)
 class ReleaseHistory:
-    releases: list[Listed]
+    releases: list[ListedRelease]
     deployments: list[Entry]
-    """How each try ended. One that is only `started` was interrupted."""
+    """How each attempt ended. One that is only `started` was interrupted."""
     problems: list[str]
 
 
 def history(planner: Planner, name: str, target: str) -> ReleaseHistory:
-    """It takes in all that happened on the target's present hosts, whichever target they were in then."""
+    """A name's releases and deployments, including those from when a host belonged to another target."""
     project, ledger = planner.project, Ledger(planner.store)
     require_known(
         project, name, {*releases_of(project), *(entry.name for entry in ledger.entries)}, "release"
@@ -53,7 +53,7 @@ def history(planner: Planner, name: str, target: str) -> ReleaseHistory:
         each for site in sites for each in site.entries if each.outcome != "started" or each is site.pending
     ]
     wanted = {*ledger.ids(name, target), *(entry.release for entry in told)}
-    releases, problems = [], list(filter(None, (ledger.pages.damage, planner.revocations.pages.damage)))
+    releases, problems = [], list(filter(None, (ledger.snapshot.damage, planner.revocations.snapshot.damage)))
     live_at = defaultdict(list)
     for site in sites:
         live_at[site.live].append(str(site.place))
@@ -65,10 +65,10 @@ def history(planner: Planner, name: str, target: str) -> ReleaseHistory:
     return ReleaseHistory(releases, sorted(told, key=lambda entry: entry.time), problems)
 
 
-def _listed(planner: Planner, ledger: Ledger, release_id: str, live_at: list[str]) -> Listed:
+def _listed(planner: Planner, ledger: Ledger, release_id: str, live_at: list[str]) -> ListedRelease:
     release, store = ledger.release(release_id), planner.store
     engines = [store.manifest(member.manifests["engine"]) for member in release.models.values()]
-    return Listed(
+    return ListedRelease(
         id=release.id,
         target=release.target,
         created=release.created,

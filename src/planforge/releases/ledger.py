@@ -1,4 +1,4 @@
-"""Who released and deployed what, where and when, and what follows from that for each place."""
+"""The journal of releases and deployments, and what it says is live on each host."""
 
 from collections import defaultdict
 from dataclasses import MISSING, dataclass, field, fields, replace
@@ -10,7 +10,7 @@ from planforge.releases.release import Release
 from planforge.runtime.errors import InputError
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.documents import typed
-from planforge.store.journal import Journal, Pages
+from planforge.store.journal import Journal, JournalSnapshot
 from planforge.store.store import Store
 
 Event = Literal["release", "deploy", "rollback"]
@@ -19,7 +19,7 @@ Outcome = Literal["started", "done", "abandoned", "failed", "unreachable"]
 
 @dataclass(slots=True)
 class Entry:
-    """A switch is `started` before the host is told and `done` after, so no kill can hide one."""
+    """One line of the ledger. A switch has one before and one after, so that a kill cannot hide it."""
 
     event: Event
     outcome: Outcome
@@ -27,7 +27,7 @@ class Entry:
     target: str
     release: str
     record: str | None = None
-    """For a release, the record that holds it."""
+    """For a `release` event, the digest of the record that describes it."""
     host: str | None = None
     folder: str | None = None
     pinned: bool = False
@@ -39,7 +39,7 @@ class Entry:
 
     @property
     def holds(self) -> bool:
-        """Whether only a deploy by hand may follow it."""
+        """Whether it holds the host, so that only `planforge deploy` may change what is live there."""
         return self.event == "rollback" or self.pinned
 
 
@@ -53,7 +53,7 @@ def _is_well_typed(line: dict[str, object]) -> bool:
 
 @dataclass
 class Site:
-    """One release name at one place."""
+    """The deployment history of one release name in one folder of one host."""
 
     place: Place
     name: str
@@ -74,7 +74,7 @@ class Site:
         return any(entry.holds for entry in (self.last, self.pending) if entry)
 
     def expected(self, found: str | None) -> str | None:
-        """What should be live, given what the host's `current` names."""
+        """The release that should be live. `found`, from the host, settles an interrupted switch."""
         return found if self.pending and self.pending.release == found else self.live
 
     def kept(self, count: int) -> set[str]:
@@ -109,7 +109,7 @@ class Site:
 
 
 class Ledger:
-    """As it was when first read, with what was added through this object since."""
+    """The ledger as first read. Entries that others append are seen only after this object's own."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -117,18 +117,20 @@ class Ledger:
         self._releases: dict[str, Release] = {}
 
     @cached_property
-    def pages(self) -> Pages:
+    def snapshot(self) -> JournalSnapshot:
         return self.journal.read()
 
     @cached_property
     def entries(self) -> list[Entry]:
-        # A line of another shape was edited, which `pages.damage` tells.
-        lines = (line for line in self.pages.entries() if _REQUIRED <= line.keys() <= _FIELDS)
-        return [Entry(**line) for line in (filter(_is_well_typed, lines) if self.pages.was_edited else lines)]
+        # A line with other fields was edited, which `damage` reports.
+        lines = (line for line in self.snapshot.entries() if _REQUIRED <= line.keys() <= _FIELDS)
+        return [
+            Entry(**line) for line in (filter(_is_well_typed, lines) if self.snapshot.was_edited else lines)
+        ]
 
     @cached_property
     def published(self) -> dict[str, Entry]:
-        """By ID, in the order in which they were last released."""
+        """The `release` entries by ID, in the order in which they were last released."""
         found: dict[str, Entry] = {}
         for entry in self.entries:
             if entry.event == "release":
@@ -156,7 +158,7 @@ class Ledger:
     def append(self, entry: Entry) -> None:
         written = {name: getattr(entry, name) for name in _FIELDS - {"time", "by"}}
         self.journal.append({name: value for name, value in written.items() if value})
-        for stale in ("pages", "entries", "published", "sites"):
+        for stale in ("snapshot", "entries", "published", "sites"):
             self.__dict__.pop(stale, None)
 
     def ids(self, name: str, target: str) -> list[str]:
@@ -176,7 +178,7 @@ class Ledger:
         return self._releases[release_id]
 
     def find(self, name: str, prefix: str) -> Release:
-        """By its ID, or the start of it."""
+        """The release of this name whose ID starts with `prefix`."""
         found = [
             each for each, entry in self.published.items() if entry.name == name and each.startswith(prefix)
         ]

@@ -23,7 +23,7 @@ def publish(
     """Release what is built. The same engines give the same release, however often."""
     store = planner.store
     if not store.exists:
-        draft(planner, Ledger(store), name, target)  # says what is missing, and leaves no store behind
+        draft(planner, Ledger(store), name, target)  # raises what is missing, without creating a store
     with store.reading(), store.lock("release") if store.is_writable else nullcontext():
         planner.reassess()  # what was planned before the lock may have been collected
         ledger = Ledger(store)
@@ -52,7 +52,7 @@ def publish(
 
 
 def resolve(planner: Planner, reference: str, target: str, reporter: Reporter = SILENT) -> Release:
-    """A release that may ship to the target. With no ID, that of what is built."""
+    """The release that `NAME[@ID]` names, if it may ship. With no ID, what is built is released."""
     name, has_id, prefix = reference.partition("@")
     if not has_id:
         return publish(planner, name, target, reporter=reporter)
@@ -64,7 +64,7 @@ def resolve(planner: Planner, reference: str, target: str, reporter: Reporter = 
 
 
 def _with_provenance(planner: Planner, release: Release) -> Release:
-    """Each paper covers the files before it."""
+    """Add release.json, the provenance and its signature. Each covers the files added before it."""
 
     def add(name: str, document: object) -> bytes:
         nonlocal release

@@ -11,7 +11,7 @@ from planforge.store.store import Store
 STATEMENT = "provenance.json"
 ENVELOPE = "provenance.dsse.json"
 PROVENANCE_FILES = (RECORD, STATEMENT, ENVELOPE)
-"""The files that describe the others. The store keeps them as records, for ever."""
+"""The files that describe the others. The store keeps them as records, which `gc` never frees."""
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,13 @@ class Member:
     accuracy: dict[str, Any]
     latency: Timing | None
     manifests: dict[str, str]
-    """Of its engine, accuracy and benchmark steps."""
+    """The manifest IDs of its engine, accuracy and benchmark steps."""
     chosen_because: str
 
 
 @dataclass(frozen=True)
 class Release:
-    """As release.json has it, except that there `files` leaves out the papers."""
+    """The content of release.json. There, `files` leaves out `PROVENANCE_FILES`."""
 
     id: str
     name: str

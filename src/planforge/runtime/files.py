@@ -14,7 +14,7 @@ LFS_POINTER = b"version https://git-lfs"
 
 
 def expanded(path: os.PathLike[str] | str) -> Path:
-    """With `~` filled in. An unknown user's stays as it is, where `Path.expanduser` would raise."""
+    """Expand `~`. Unlike `Path.expanduser`, this leaves an unknown user's `~name` as it is."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 

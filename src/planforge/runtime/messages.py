@@ -1,8 +1,8 @@
-"""What the pipeline asks of a target's worker, and what it gets back.
+"""The requests that the pipeline sends to a target's worker, and their replies.
 
 A `Path` in a request is a file of the caller's, and one in a reply is a file that the worker wrote: the
-transport carries both across. A place on the target itself is a `str`. Only the standard library is
-imported here, because the planner reads these classes and must start quickly.
+transport copies both across. A path on the target itself is a `str`. Only the standard library is imported at
+the top, because the planner reads these classes and must start quickly.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ class ShapeRange:
     min: Shape
     opt: Shape
     max: Shape
-    values: ShapeRange | None = None  # of an input's elements, in case they decide other tensors' shapes
+    values: ShapeRange | None = None  # for a shape tensor, the range of its values
 
     @classmethod
     def of(cls, ends: Iterable[Iterable[int]]) -> ShapeRange:
@@ -52,7 +52,7 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """All that decides whether an engine built on one device is right for another."""
+    """The GPU and software of a device. An engine is reused only where these are equal."""
 
     runtime: str  # "tensorrt" or "rtx"
     tensorrt: str
@@ -151,7 +151,7 @@ class Typing:
 
 @dataclass(frozen=True)
 class Network:
-    """All that it takes to parse a graph on a target."""
+    """A graph, with the profiles and plugins that TensorRT needs to parse it."""
 
     graph: Graph
     profiles: tuple[Profile, ...]
@@ -161,7 +161,7 @@ class Network:
 
 @dataclass(frozen=True)
 class Plan:
-    """All that it takes to load an engine on a target."""
+    """An engine file, with what TensorRT needs to load it."""
 
     engine: Path
     plugins: tuple[Plugin, ...] = ()
@@ -180,7 +180,7 @@ class Layer:
 
     @property
     def computes(self) -> bool:
-        """A reformat carries the name of the node that it feeds, and the precision that it converts from."""
+        """False for reformats, which bear the next node's name and the previous node's precision."""
         return self.kind not in ("Reformat", "NoOp")
 
 
@@ -347,11 +347,11 @@ class Infer(Request[Path]):
 @dataclass(frozen=True)
 class Benchmark(Request[Tuple[Measurement, ...]]):
     plan: Plan
-    shapes: tuple[dict[str, Shape], ...] = ()  # default: each profile's best shape
+    shapes: tuple[dict[str, Shape], ...] = ()  # default: each profile's opt shapes
     samples: Path | None = None
     warmup_seconds: float = 0.2
     seconds: float = 3.0
-    batch_sizes: tuple[int, ...] = ()  # besides `shapes`: a profile's best shapes at each of these
+    batch_sizes: tuple[int, ...] = ()  # also time a profile's opt shapes at each of these
     gpu_access = GpuAccess.EXCLUSIVE
 
     def run(self, job: Job) -> tuple[Measurement, ...]:

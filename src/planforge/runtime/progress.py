@@ -1,4 +1,4 @@
-"""How long work tells whoever is watching what it is doing."""
+"""The interface through which long-running work reports its log and its progress."""
 
 from __future__ import annotations
 

@@ -51,7 +51,7 @@ class Normalisation:
 
 @dataclass(frozen=True)
 class Pixels:
-    """An input that is still pixels: with 8 bits, a quarter of its size as floats."""
+    """An image input before normalisation. As uint8 it is a quarter of its size as floats."""
 
     data: NDArray[Any]
     normalisation: Normalisation
@@ -73,7 +73,7 @@ def write_samples(path: Path, feeds: Iterable[Mapping[str, NDArray[Any] | Pixels
 
 
 def read_samples(path: Path) -> Iterator[Feed]:
-    """Each sample of a sample file, in arrays of its own."""
+    """Yield each sample of a sample file. No two samples share memory."""
     with path.open("rb") as file:
         try:
             if file.readline(len(_FIRST_LINE)) != _FIRST_LINE:

@@ -43,7 +43,7 @@ _OUTCOMES: dict[str, Outcome] = {
 
 @dataclass(frozen=True)
 class TargetWork:
-    """A target's next work: models to build or, with nothing to visit, its device to ask."""
+    """A target's next run: models to build or, if `visits` is empty, only a probe of its device."""
 
     target: str
     tasks: list[ScheduledTask]
@@ -51,22 +51,25 @@ class TargetWork:
 
 
 def ask_devices(planner: Planner, timeout: float) -> None:
-    """Wait only so long. A device that has not answered by then is asked again by a run of its own."""
+    """Probe all devices for up to `timeout` seconds. One that is slower gets a run of its own later."""
     targets = {spec.target for spec in engine_specs(planner.project)}
-    devices = Devices(planner.project, planner.store)  # not the planner's, which a late answer would change
+    devices = Devices(planner.project, planner.store)  # a copy, so that a late answer cannot alter a plan
     asking = threading.Thread(target=devices.refresh_all, args=[targets], daemon=True)
     asking.start()
     asking.join(timeout)
 
 
 class Agenda:
-    """Takes a planner that has not looked yet. `since` is the time of the schedule's last tick, or 0."""
+    """What one tick should launch. `since` is the time of the schedule's last tick, or 0.
+
+    The planner must be new: it caches what it reads.
+    """
 
     def __init__(self, planner: Planner, history: RunHistory, since: float = 0) -> None:
         self.waiting: list[str] = []
-        """Why there is more to come."""
+        """Why some work cannot start yet."""
         self.left: list[str] = []
-        """What will not be tried again as it is, and why."""
+        """The work that was given up until its inputs change, and why."""
         self.done: list[str] = []
         """The targets with nothing under way and nothing to come."""
         self.next_work: list[TargetWork] = []
@@ -87,7 +90,7 @@ class Agenda:
         return bool(self.next_work or self._busy - {None})
 
     def admits(self, task: ScheduledTask, once: bool = False) -> bool:
-        """Whether work that follows the builds may start. With `once`, not if it has ever succeeded."""
+        """Whether a table or deployment task may start now. With `once`, not if it has ever succeeded."""
         if once and any(attempt.outcome == "succeeded" for attempt in self._history.attempts(task)):
             return False
         if task.target in self._busy:
@@ -125,7 +128,7 @@ class Agenda:
         return work
 
     def _to_visit(self, status: EngineStatus) -> list[Step]:
-        """What is due and all that follows it, since a step with no asset is only made on the way to one."""
+        """The stale steps and their descendants, since a step with no asset runs only for one that has."""
         blocked: set[Step] = set()
         wanted: list[Step] = []
         for step in with_ancestors(*status.steps) if status.due else ():
@@ -148,7 +151,7 @@ class Agenda:
         )
 
     def _probe(self, target: str, wanted_for: list[ScheduledTask]) -> TargetWork | None:
-        """A device gets new tries with each tick of the schedule, and whenever there is new work for it."""
+        """A run that probes the device. Its attempts start again with each scheduled tick or new work."""
         section = self._planner.project.targets[target]
         task = ScheduledTask("device", target, digest_of([target, section, wanted_for]))
         earlier = [attempt for attempt in self._failures(task) if attempt.ended > self._since]
@@ -157,7 +160,7 @@ class Agenda:
     def _build(self, target: str, work: dict[ScheduledTask, list[Visit]]) -> TargetWork | None:
         earlier = {task: self._failures(task) for task in work}
         ready = [task for task in work if self._is_time_for(task, earlier[task])]
-        # One model may be what killed a run. Tried one at a time, the others get past it.
+        # Retry models one at a time, so that one which kills its run cannot block the others.
         chosen = [task for task in ready if not earlier[task]]
         chosen = chosen or sorted(ready, key=lambda task: len(earlier[task]))[:1]
         return (
@@ -178,7 +181,7 @@ class Agenda:
 
 
 def _inputs_of(target: str, steps: list[Step]) -> str:
-    """Unlike keys, this is known in advance and stays the same while a run gets part of the way."""
+    """A digest of the steps' inputs. Unlike their keys, it does not change as a run makes progress."""
     read = [
         [
             step.slot,

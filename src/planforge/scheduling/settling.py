@@ -11,7 +11,7 @@ from planforge.steps.step import Step
 
 
 class Settling:
-    """`now` is a time from before the planner looked, so that what counts as settled is what it hashed."""
+    """Finds inputs that changed lately. Take `now` before planning, so settled files are as hashed."""
 
     def __init__(self, project: Project, now: float) -> None:
         self._project = project
@@ -19,7 +19,7 @@ class Settling:
         self._datasets: dict[str, str | None] = {}
 
     def unsettled(self, steps: Iterable[Step]) -> str | None:
-        """Something that these steps read and that changed too lately, if there is any."""
+        """An input of these steps that changed within `watch.settle` seconds, if there is one."""
         for step in steps:
             found = self._changed_lately(file.path for file in step.files.values())
             for selection in step.datasets.values():
@@ -30,7 +30,7 @@ class Settling:
 
     def _in_dataset(self, name: str, picked: Iterable[str]) -> str | None:
         if name not in self._datasets:
-            # All of it, since a newcomer changes which samples are picked. Expected outputs have no section.
+            # Check all files, since a new one changes the selection. Expected outputs are not a dataset.
             settings = self._project.datasets.get(name)
             try:
                 paths = _everything_in(settings.path) if settings else picked
@@ -46,12 +46,12 @@ class Settling:
                 if os.stat(path).st_ctime > self._settled_before:  # noqa: PTH116
                     return path
             except OSError:
-                continue  # a list file may name more than is picked or there; a folder shows its losses
+                continue  # a list file may name absent files, and a deletion shows in the folder's time
         return None
 
 
 def _everything_in(roots: Path | dict[str, Path]) -> Iterator[str]:
-    """Folders come first: one that is being filled is then found without a look at its files."""
+    """A dataset's folders, then its files, so that a copy in progress is found with few stats."""
     for root in roots.values() if isinstance(roots, dict) else [roots]:
         source = read_source(root)
         yield str(root)

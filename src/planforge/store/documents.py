@@ -1,4 +1,4 @@
-"""The one way that JSON is written and hashed, so that equal values have equal digests."""
+"""Writing JSON so that equal values have equal digests, and folders of small JSON documents."""
 
 import hashlib
 import json
@@ -37,7 +37,7 @@ def digest_of(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Notes:
-    """A folder of documents by name. Any of them can be worked out again, so a damaged one counts as none."""
+    """Replaceable JSON documents by name. Each can be worked out again, so a damaged one counts as none."""
 
     folder: Path
 
@@ -48,7 +48,7 @@ class Notes:
             return None
 
     def read(self, name: str, kind: type[Value]) -> Value | None:
-        """One that parses may still not be what was written."""
+        """The document as a `kind`, or None if it is missing or does not fit that type."""
         try:
             return cast(Value, _adapter(kind).validate_json(self._path(name).read_bytes()))
         except (FileNotFoundError, ValidationError):

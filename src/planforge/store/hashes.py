@@ -31,7 +31,7 @@ def _stamp(status: os.stat_result) -> str:
 
 
 class Hashes:
-    """Paths are strings here: making a `Path` of each of 50,000 images costs more than its `stat`."""
+    """A cache of file digests. Paths are strings, since a `Path` costs more to make than a `stat`."""
 
     def __init__(self, notes: Notes) -> None:
         self._notes = notes

@@ -46,7 +46,7 @@ def _read(path: Path) -> bytes:
 
 
 @dataclass(frozen=True)
-class Pages:
+class JournalSnapshot:
     """A journal as it was at one moment."""
 
     path: Path
@@ -54,7 +54,7 @@ class Pages:
     seal: str
 
     def entries(self) -> list[dict[str, Any]]:
-        """Oldest first. Garbled lines are left out."""
+        """The entries, oldest first. Garbled lines are left out."""
         lines = [line for line in self.lines if _ACCEPTED not in line]
         try:
             parsed = json.loads(b"[%b]" % b",".join(lines))  # twice as quick as line by line
@@ -68,12 +68,12 @@ class Pages:
 
     @property
     def is_sealed(self) -> bool:
-        """Lines after the sealed one are those of writers that were killed, or are still at work."""
+        """Whether the seal matches a line. Later lines are from writers that were killed or are at work."""
         return self.seal in self.digests if self.seal else not self.lines
 
     @cached_property
     def damage(self) -> str | None:
-        """What shows that it was edited since edits were last accepted."""
+        """Why the journal looks edited, or None. Edits that were accepted do not count."""
         for index in range(self._accepted_up_to, len(self.lines)):
             if self.lines[index][_LINK] != self.digests[index].encode():
                 return f"{self.path} was edited: line {index + 1} does not follow from the one before it"
@@ -81,7 +81,7 @@ class Pages:
 
     @property
     def was_edited(self) -> bool:
-        """Whether or not that was accepted."""
+        """Whether it was ever edited, even if the edits were accepted."""
         return bool(self.damage or self._accepted_up_to)
 
     @cached_property
@@ -104,10 +104,10 @@ def _parsed(line: bytes) -> Any:
 class Journal:
     path: Path
 
-    def read(self) -> Pages:
-        seal = _read(self._seal).decode(errors="replace").strip()  # first: it never runs ahead of the lines
+    def read(self) -> JournalSnapshot:
+        seal = _read(self._seal).decode(errors="replace").strip()  # read first, so it cannot be newer
         *lines, tail = _read(self.path).split(b"\n")  # an editor may have dropped the last newline
-        return Pages(self.path, [*lines, tail] if _parsed(tail) else lines, seal)
+        return JournalSnapshot(self.path, [*lines, tail] if _parsed(tail) else lines, seal)
 
     def append(self, *entries: dict[str, Any]) -> None:
         """Add entries, with who and when."""
@@ -117,18 +117,20 @@ class Journal:
     def accept_edits(self) -> None:
         """Put on record that the journal, as it now stands, is to be believed."""
         with self._lock():
-            pages = self.read()
-            if pages.damage:
-                self._append(pages, {"accepted_edits": _digest(b"\n".join(pages.lines)), "was": pages.damage})
+            snapshot = self.read()
+            if snapshot.damage:
+                self._append(
+                    snapshot, {"accepted_edits": _digest(b"\n".join(snapshot.lines)), "was": snapshot.damage}
+                )
 
-    def _append(self, pages: Pages, *entries: dict[str, Any]) -> None:
-        if not (pages.seal or pages.lines):
+    def _append(self, snapshot: JournalSnapshot, *entries: dict[str, Any]) -> None:
+        if not (snapshot.seal or snapshot.lines):
             write_atomically(self._seal, _START.encode())
         # After an edit at the end, chain to what the seal remembers: a new line must not hide the gap.
-        previous = pages.digests[-1] if pages.is_sealed else _digest(pages.seal.encode())
+        previous = snapshot.digests[-1] if snapshot.is_sealed else _digest(snapshot.seal.encode())
         by = whoami()
         with self.path.open("ab") as file:
-            whole = sum(map(len, pages.lines)) + len(pages.lines)
+            whole = sum(map(len, snapshot.lines)) + len(snapshot.lines)
             if file.tell() < whole:
                 file.write(b"\n")
             else:

@@ -32,11 +32,11 @@ class Store:
         self.objects = Objects(root / "objects")
         self.records = Records(root / "records")
         self.results = Notes(root / "results")
-        """A step's key -> the manifest that stands for it."""
+        """By step key, the ID of its manifest."""
         self.heads = self.notes("heads")
-        """A slot -> the manifest that it last held."""
+        """By slot (step, model, variant and target), the ID of its latest manifest."""
         self.cache = Notes(root / "cache")
-        """Only saves time, and may be deleted."""
+        """Documents that only save time, and may be deleted."""
 
     @property
     def exists(self) -> bool:
@@ -81,7 +81,7 @@ class Store:
             self.heads.put(slot.note_name, manifest.id)
 
     def commit(self, manifest: Manifest) -> None:
-        """Publish a step whose objects are in. The result comes last: until then nothing has changed."""
+        """Publish a step whose objects are stored. The last write, to `results`, makes it visible."""
         self.records.put(manifest)
         for digest in {*manifest.outputs.values(), *manifest.state.values()}:
             write_atomically(self._makers(digest) / manifest.id, b"")

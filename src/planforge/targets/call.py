@@ -1,4 +1,4 @@
-"""One request's conversation with a worker, which can be taken up again after a dropped connection."""
+"""The caller's side of one request, which can resume after a dropped connection."""
 
 import re
 from pathlib import Path
@@ -89,7 +89,7 @@ class Call:
         return file
 
     def _collect(self, reply: Any, link: Link) -> Any:
-        """A device may neither name this machine's files nor write outside the caller's folder."""
+        """Fetch a reply's files. A device may neither name local files nor write outside `out`."""
         if self._connection.shares_files:
             return reply
         if strays := [*codec.find(reply, Path), *filter(_escapes, codec.find(reply, wire.File))]:
@@ -104,7 +104,7 @@ class Call:
         return path
 
     def _with_local_paths(self, text: str) -> str:
-        """A digest in the device's cache means nothing to the reader."""
+        """Replace paths in the device's cache with those of the local files that were sent."""
         for digest, (path, _) in self._sources.items():
             if digest in text:
                 text = str(path).join(re.split(rf"/[^\s'\"]*/files/{digest}", text))

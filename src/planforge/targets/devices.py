@@ -93,7 +93,7 @@ def _require_gpu_kept(target: str, before: KnownDevice, now: Device) -> None:
 
 
 def _settings(connection: Connection) -> str:
-    """Those that decide which device answers, unlike time limits and the cache."""
+    """A digest of the settings that decide which device answers. Time limits and the cache do not."""
     names = ("runtime", "device", "ssh", "command_prefix", "python", "env")
     return digest_of([getattr(connection, name) for name in names])
 
@@ -108,7 +108,7 @@ def _stamp(worker: Worker, sources: Dependencies) -> str:
 
 
 def _is_wrapped(connection: Connection) -> bool:
-    """A script such as a pyenv shim picks the interpreter and its environment; only a run shows which."""
+    """Whether `python` is a script such as a pyenv shim, which hides the real interpreter until it runs."""
     path = shell.find_interpreter(connection)
     if path is None or not os.access(path, os.R_OK):
         return True

@@ -39,7 +39,7 @@ def died(target: str, status: int, last_output: str, plugins: bool = False) -> P
 
 
 def ended(target: str, connection: Connection, status: int, stderr: str) -> PlanforgeError:
-    """The command that should carry the worker has ended."""
+    """The error for an ssh, container or Python process that exited before the worker answered."""
     if connection.ssh and (status == ssh.FAILURE_STATUS or status < 0):
         return ssh.explain(connection.ssh, stderr)
     if status in CANNOT_RUN:

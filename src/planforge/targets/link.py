@@ -1,4 +1,4 @@
-"""Starting a worker, which ships itself if the host lacks it, and the caller's end of the channel to it."""
+"""Starting a worker, sending it the runtime's source if the host lacks it, and the channel to it."""
 
 import functools
 import io
@@ -89,7 +89,7 @@ class Link:
         self._limit = None
 
     def hang_up(self) -> None:
-        """Let the worker tidy its cache and end. The answer is in, so nothing that happens now matters."""
+        """Tell the worker to trim its cache and exit. Errors are ignored, since the reply has arrived."""
         self._pipes.post(wire.pack(wire.Bye()))
         with suppress(Silence):
             self._pipes.drain()
@@ -97,7 +97,7 @@ class Link:
 
     @contextmanager
     def opened(self) -> Iterator["Link"]:
-        """However the block ends, so does the worker. A lost or silent one becomes an error that says why."""
+        """Start the worker, and stop it when the block ends. Raises with the reason if it dies or hangs."""
         responsive = True
         try:
             self._require_python()

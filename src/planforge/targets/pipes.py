@@ -59,7 +59,7 @@ class Pipes(io.RawIOBase):
         return count
 
     def post(self, data: bytes) -> None:
-        """Have `data` written during the next wait."""
+        """Queue `data`, which is written during the next read or `drain`."""
         self._outgoing += data
 
     def drain(self) -> None:

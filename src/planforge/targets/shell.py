@@ -20,7 +20,7 @@ class Command:
 
 
 def python_command(connection: Connection, program: str) -> Command:
-    """Run `program`. It must print something before it is sent more, since `sh` reads its input ahead."""
+    """The command for `python -c program`. Send no input until it prints, since `sh` reads ahead."""
     python = interpreter(connection)
     if connection.shares_files:
         return Command([python, "-c", program], local_environment(connection))

@@ -1,4 +1,4 @@
-"""The pipeline's one way to a target: ask its worker, in a process of its own, here or over SSH."""
+"""Sending requests to a target's worker process, on this machine or over SSH."""
 
 import tempfile
 import threading
@@ -23,7 +23,7 @@ class CancelledError(PlanforgeError):
 
 @dataclass(frozen=True)
 class Worker:
-    """Costs nothing until it is called, and may be called from several threads."""
+    """A handle on a target. Each call starts a worker process, and threads may call at once."""
 
     name: str
     connection: Connection

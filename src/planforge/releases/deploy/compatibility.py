@@ -11,14 +11,14 @@ _AMPERE = 8.0
 
 
 def why_unloadable(built: Fingerprint, options: BuilderOptions, device: Fingerprint) -> Iterator[str]:
-    """Only what TensorRT refuses. Another CUDA, or another GPU of the same generation, is no obstacle."""
+    """Why TensorRT would refuse the engine. Another CUDA, or GPU of the same capability, is no reason."""
     if (built.runtime, built.tensorrt) != (device.runtime, device.tensorrt):
         header = PlanHeader(built.runtime, built.tensorrt)
         if reason := header.why_incompatible(device, options.version_compatible):
             yield reason
     if built.gpu and not device.gpu:
         yield f"built on a {built.gpu}, but the device has no GPU that it can use"
-    elif built.gpu and built.is_jetson != device.is_jetson:  # no `hardware_compatibility` reaches that far
+    elif built.gpu and built.is_jetson != device.is_jetson:  # even with `hardware_compatibility`
         yield (
             f"built on a {built.jetson or built.gpu}, and engines do not move between a Jetson and another "
             "platform"

@@ -30,7 +30,7 @@ from planforge.store.blobs import DamagedRecordError
 from planforge.store.documents import digest_of, typed
 from planforge.targets.worker import Worker
 
-Result = Literal["deployed", "rolled_back", "unchanged", "held", "failed", "unreachable"]
+HostResult = Literal["deployed", "rolled_back", "unchanged", "held", "failed", "unreachable"]
 
 HOSTS_AT_ONCE = 16
 
@@ -43,17 +43,17 @@ class DeployRequest:
     """Default: all of the target's."""
     allow_io_change: bool = False
     by_hand: bool = True
-    """Only then may it follow a rollback."""
+    """False for automatic deployments, which leave a held host alone."""
     run: str | None = None
 
 
 @dataclass(frozen=True)
 class Delivery:
-    """What became of one host."""
+    """The result of a deployment or a rollback on one host."""
 
     host: str | None
     path: str
-    result: Result
+    result: HostResult
     release: str | None
     previous: str | None = None
     reason: str | None = None
@@ -74,16 +74,16 @@ class Delivery:
 def deploy(
     planner: Planner, release: Release, request: DeployRequest, watcher: Watcher = NOBODY
 ) -> list[Delivery]:
-    """`release` comes from `publish` or `resolve`, which hold it to its gates."""
+    """Make a release live on each host. Take it from `publish` or `resolve`, which check its gates."""
     return _on_each_host(planner, request, watcher, lambda rollout: rollout.deploy(release))
 
 
 def roll_back(
     planner: Planner, request: DeployRequest, to: str | None = None, watcher: Watcher = NOBODY
 ) -> list[Delivery]:
-    """Take each host to the earlier release whose ID starts with `to`, or else off the latest release.
+    """Take each host to the earlier release whose ID starts with `to`, or else undo the latest release.
 
-    Hosts that are not on that one are left run: those beside a canary, and those that a first try reached.
+    Without `to`, a host that lacks the latest release is left alone: it was not a canary, or is already back.
     """
     ledger = Ledger(planner.store)
     names = {*releases_of(planner.project), *(site.name for site in ledger.sites)}
@@ -95,7 +95,7 @@ def roll_back(
 
 
 def _latest(sites: Sequence[Site]) -> str | None:
-    """The live release such that every host without it already has what its own hosts go back to."""
+    """The release to undo: the one whose hosts would go back to what all other hosts already have."""
     stacks = [stack for site in sites if (stack := site.furthest)]
     live = {stack[-1] for stack in stacks}
     ahead = [
@@ -146,7 +146,7 @@ class _HostRollout:
         self._entry: Entry | None = None
 
     def run(self, act: Callable[["_HostRollout"], Delivery]) -> Delivery:
-        """A failure is this host's own: the others go on."""
+        """Run `act` under the host's lock. An error becomes a result, so that other hosts go on."""
         with self._planner.store.lock(f"deploy-{digest_of([self._place, self._request.name])}"):
             try:
                 return act(self)
@@ -271,7 +271,7 @@ class _HostRollout:
                 self.worker.reporter.log("warning", f"{model} has new preprocessing; see its release.json")
 
     def _live_release(self, state: HostState) -> Release | None:
-        """Another store may have deployed it, in which case the host's own copy of its record must do."""
+        """The live release, from the ledger or, if another store deployed it, the host's release.json."""
         with suppress(DamagedRecordError):
             return self._ledger.release(state.live) if state.live else None
         with suppress(ValueError):
@@ -287,6 +287,6 @@ class _HostRollout:
             )
         self.worker.ask(Stage(placement, sources))
 
-    def _delivery(self, result: Result, previous: str | None, reason: str | None = None) -> Delivery:
+    def _delivery(self, result: HostResult, previous: str | None, reason: str | None = None) -> Delivery:
         release = self._entry.release if self._entry else None
         return Delivery(self._place.host, f"{self._path}/{CURRENT}", result, release, previous, reason)

@@ -25,7 +25,7 @@ class JudgedCache:
     model: str
     cache: CalibrationCache
     note: str
-    """How it differs from what was judged."""
+    """How an engine built from it differs from the one whose accuracy was checked."""
 
 
 def write(request: ExportRequest) -> Exported:
@@ -59,7 +59,7 @@ def released_caches(store: Store, release: Release) -> list[JudgedCache]:
 
 
 def current_caches(planner: Planner, name: str, target: str) -> list[JudgedCache]:
-    """No engine ships with these, so only a failed accuracy check stops one."""
+    """The caches of what is built. No engine ships with them, so the release gates do not apply."""
     project, releases = planner.project, releases_of(planner.project)
     require_known(project, name, {*releases, *project.models}, "release or model")
     require_sound_revocations(planner.revocations)
@@ -106,7 +106,7 @@ def _objections(planner: Planner, status: EngineStatus) -> Iterator[str]:
 
 
 def _cache_of(store: Store, model: str, variant: str, engine: Manifest) -> JudgedCache:
-    """TensorRT leaves a tensor that has no range out of INT8. A cache can say no more of a layer."""
+    """The engine's cache without the ranges of its float layers, which keeps those out of INT8."""
     from planforge.graph.io.files import load
     from planforge.precision.quantize.implicit import float_tensors
 

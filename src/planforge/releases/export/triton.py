@@ -1,4 +1,4 @@
-"""An engine's config.pbtxt for Triton Inference Server's TensorRT backend."""
+"""Exporting a model repository for Triton Inference Server's TensorRT backend."""
 
 from collections.abc import Iterator, Sequence
 
@@ -72,7 +72,7 @@ def notes(release: Release, plugins: Sequence[str]) -> Iterator[str]:
 
 
 def _max_batch_size(member: Member) -> int:
-    """Triton splits every output along the first axis, so the model must say that all share it. Else 0."""
+    """The largest batch, or 0 unless all inputs and outputs share a named first axis for Triton to split."""
     first = {spec.shape[0] if spec.shape else None for spec in (*member.inputs, *member.outputs)}
     if len(first) > 1 or not isinstance(next(iter(first)), str):
         return 0

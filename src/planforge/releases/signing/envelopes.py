@@ -83,7 +83,7 @@ def sign(statement: bytes, key: "Ed25519PrivateKey") -> dict[str, Any]:
 
 
 def open_envelope(path: Path, keys: Sequence["Ed25519PublicKey"]) -> bytes:
-    """The Statement in it, if one of the keys signed that."""
+    """The in-toto Statement in an envelope. Raises unless one of the keys signed it."""
     from securesystemslib.dsse import Envelope
     from securesystemslib.exceptions import Error
 

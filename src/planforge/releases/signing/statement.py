@@ -14,7 +14,7 @@ _BUILDER = "urn:planforge:builder"
 
 
 def member_lineage(ancestry: Ancestry, member: Member) -> Lineage:
-    """With the verdict and the latency that it was released on."""
+    """A released engine's lineage, with the verdict and the latency that it was released on."""
     steps = {kind: ancestry.manifest(record_id) for kind, record_id in member.manifests.items()}
     return summarise(ancestry, steps.pop("engine"), steps.values())
 

@@ -46,7 +46,7 @@ def _require_dla(layers: tuple[Layer, ...], log: Log) -> None:
 
 
 def _write_plan(request: Build, toolkit: Toolkit) -> tuple[Built, set[str]]:
-    """The builder and the weights are let go on return, which matters where memory is shared with the GPU."""
+    """Build the engine file. Returning frees the builder and weights, which matters on a Jetson."""
     trt, out = toolkit.trt, toolkit.job.out
     parsed = parse(toolkit, request.network, request.options, request.typing.strong)
     apply_typing(parsed, request.typing, request.options)
@@ -76,7 +76,7 @@ def _run_builder(parsed: ParsedNetwork, request: Build) -> Any:
 
 
 def _attach_timing_cache(parsed: ParsedNetwork, path: Path | None) -> tuple[Any, bool]:
-    """The cache, which must stay alive through the build, and whether it holds earlier timings."""
+    """Return the cache, which must outlive the build, and whether it holds earlier timings."""
     config, log = parsed.config, parsed.toolkit.trt.log
     if path:
         content = path.read_bytes() if path.is_file() else b""
@@ -95,7 +95,7 @@ def _attach_timing_cache(parsed: ParsedNetwork, path: Path | None) -> tuple[Any,
 
 
 def _is_whole(config: Any, cache: Any, content: bytes) -> bool:
-    """8.5 turns a cache whose end is missing into an empty one, and says so only in its log."""
+    """Detect a truncated cache, which TensorRT 8.5 replaces with an empty one and only logs."""
     size, empty = (memoryview(each.serialize()).nbytes for each in (cache, config.create_timing_cache(b"")))
     return size == len(content) or empty < size < len(content)
 
@@ -120,4 +120,4 @@ def _with_cache(built: Built, content: bytes | None) -> Built:
 
 def _is_for_other_gpus(request: Build, toolkit: Toolkit, gpu: Gpu) -> bool:
     targeted = request.options.compute_capabilities or toolkit.trt.rtx_capabilities()
-    return toolkit.trt.is_rtx and gpu.card.compute_capability not in targeted
+    return toolkit.trt.is_rtx and gpu.info.compute_capability not in targeted

@@ -21,7 +21,7 @@ from planforge.runtime.tensorrt.toolkit import Toolkit
 
 
 class _Source:
-    """What a calibrator is asked. TensorRT takes an exception for the end of the data, so it is kept here."""
+    """Feeds an INT8 calibrator. TensorRT swallows a callback's exception, so it is kept in `error`."""
 
     cache: bytes | None = None
     error: BaseException | None = None
@@ -70,7 +70,7 @@ def _require_calibrators(toolkit: Toolkit, strong: bool = False) -> None:
 
 
 class CacheSource(_Source):
-    """Ranges from a cache. A request for a batch means that TensorRT has set the cache aside."""
+    """Feeds ranges from a calibration cache. If TensorRT asks for a batch, it has ignored the cache."""
 
     def __init__(self, parsed: ParsedNetwork, path: Path, strong: bool) -> None:
         _require_calibrators(parsed.toolkit, strong)
@@ -80,7 +80,7 @@ class CacheSource(_Source):
         self._header = self.cache.partition(b"\n")[0][:80].decode(errors="replace").strip()
         self._reader = str(parsed.toolkit.trt)
         if not self._header.startswith(f"TRT-{version_number(parsed.toolkit.trt.version)}-"):
-            raise InputError(  # it does not always say so by asking for a batch
+            raise InputError(  # TensorRT may ignore such a cache without asking for a batch
                 f"The calibration cache is headed {self._header!r}, and {self._reader} reads only one with "
                 "its own version there. Export one for this target."
             )
@@ -127,7 +127,7 @@ class _SampleSource(_Source):
 
     def finish(self, cache: bytes) -> None:
         self.result = cache
-        self._toolkit.trt.log.thread.quiet = True  # what follows is a stopped build's complaint
+        self._toolkit.trt.log.thread.quiet = True  # the build is cancelled next, and logs errors about that
 
     def is_over(self) -> bool:
         return self.result is not None or self.error is not None
@@ -159,7 +159,7 @@ def calibrate(request: Calibrate, toolkit: Toolkit) -> Path:
 
 
 def _build_until_calibrated(parsed: ParsedNetwork, source: _SampleSource) -> None:
-    """Calibration is the first phase of a build. The search for kernels that follows is called off."""
+    """Start a build, which calibrates first, and cancel it before it searches for tactics."""
     api, config = parsed.toolkit.trt.api, parsed.config
     if hasattr(api, "IProgressMonitor"):
         config.progress_monitor = stopper = progress_monitor(api, parsed.toolkit.job.reporter, source.is_over)

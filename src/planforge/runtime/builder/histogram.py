@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 BINS = 4096
-"""At least half of them lie below the largest magnitude."""
+"""The largest magnitude always falls in the upper half of the bins."""
 
 _SMALLEST_AMAX = 2.0**-100  # keeps one over a bin's width within float32
 
@@ -35,7 +35,7 @@ class Histogram:
     """The largest finite magnitude."""
     counts: NDArray[np.int64] = field(default_factory=lambda: np.zeros(BINS, np.int64))
     non_finite: int = 0
-    """Infinities and NaNs, which are in no bin. An attention mask holds them by right."""
+    """The count of infinities and NaNs, which are in no bin. An attention mask may rightly hold them."""
 
     @property
     def width(self) -> float:

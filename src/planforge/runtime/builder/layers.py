@@ -24,10 +24,10 @@ def nodes_in_metadata(metadata: str) -> tuple[str, ...]:
 
 
 def read_layers(information: str, node_names: Collection[str]) -> tuple[Layer, ...]:
-    """Without detailed profiling verbosity, the inspector gives each layer as a bare name."""
+    """Parse the inspector's JSON. Without detailed profiling verbosity, it has only the layers' names."""
     try:
         entries = json.loads(information, strict=False).get("Layers", [])
-    except ValueError:  # it does not escape every name
+    except ValueError:  # the inspector does not escape every name
         return ()
     return tuple(
         _layer({"Name": entry} if isinstance(entry, str) else entry, node_names) for entry in entries
@@ -45,7 +45,7 @@ def _layer(entry: dict[str, Any], node_names: Collection[str]) -> Layer:
 def _precision(entry: dict[str, Any]) -> str | None:
     """The narrowest type among a layer's inputs. With dynamic shapes, 8.x gives only that of its weights."""
     kind = entry.get("LayerType")
-    # These hold many layers. A generated kernel that casts computes partly in a type that it does not show.
+    # Myelin and DLA nodes hold many layers, and a generated kernel with a cast mixes types.
     if kind in ("Myelin", "DLA") or (kind == "kgen" and re.search("Cast|Etc", entry.get("Name", ""))):
         return None
     inputs = [
@@ -63,7 +63,7 @@ def _narrowest(types: list[str]) -> str | None:
 
 
 def why_not_on_dla(layers: Collection[Layer]) -> str | None:
-    """A DLA runs whole stretches as foreign nodes. So does the GPU's compiler, whose layers are Myelin's."""
+    """None if any layer runs on the DLA. Those show as foreign nodes, as do the GPU's Myelin layers."""
     on_dla = (
         "DLA" in layer.kind.upper() or ("{ForeignNode" in layer.name and layer.kind != "Myelin")
         for layer in layers

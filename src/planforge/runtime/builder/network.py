@@ -69,7 +69,7 @@ class ParsedNetwork:
         return self.builder.build_serialized_network(self.network, self.config)
 
     def build(self) -> Any:
-        """The plan, as a buffer."""
+        """Build the serialised engine, or raise with TensorRT's errors."""
         plan = self.try_build()
         if plan is None:
             raise self.failure("build the engine")
@@ -116,7 +116,7 @@ def _read_graph(parsed: ParsedNetwork, source: Network) -> None:
         return
     logged = trt.log.take_errors()
     errors = dict.fromkeys(trt.parser_error(parser.get_error(i)) for i in range(parser.num_errors))
-    # Some releases fail on these while parsing, with an assertion that does not help.
+    # Some releases fail on data-dependent shapes while parsing, with an unhelpful assertion.
     _refuse_sized_by_data(
         trt, [e.partition(": ")[0] for e in errors if any(f"({op})" in e for op in trt.unbuildable.values())]
     )
@@ -159,7 +159,7 @@ def _values_of(name: str, ranges: Profile) -> ShapeRange:
 
 
 def _add_profiles(parsed: ParsedNetwork, profiles: tuple[Profile, ...]) -> None:
-    """Even a static network gets one: 8.5 asks for it where an output's size depends on the data."""
+    """Add the profiles. A static network gets one too, which 8.5 needs for data-dependent shapes."""
     names = [spec.name for spec in parsed.inputs]
     for ranges in profiles or ({},):
         if unknown := sorted(set(ranges) - set(names)):

@@ -65,7 +65,7 @@ def observe(request: Observe, toolkit: Toolkit) -> Path:
 
 
 def build_observer(request: Observe, toolkit: Toolkit, path: Path) -> None:
-    """An engine with the tensors as its outputs."""
+    """Build an engine that has the request's tensors as further outputs."""
     trt = toolkit.trt
     parsed = parse(toolkit, request.network, request.options, strong=not trt.weak_typing)
     inner = _inner_floats(parsed, request.tensors)
@@ -126,7 +126,7 @@ class _Observer:
         return tensors
 
     def _reduce(self, tensors: list[_OnDevice]) -> np.ndarray:
-        """A row for each tensor. Table and rows are laid out as the structs of observe.cu."""
+        """Run the kernels, and return amax and counts for each tensor, laid out as in observe.cu."""
         table = np.array(
             [(tensor.pointer, tensor.size, tensor.dtype.itemsize) for tensor in tensors], np.uint64
         )

@@ -40,7 +40,7 @@ def _require(trt: TensorRT, enum: str, name: str, setting: str) -> Any:
 
 
 def _tune_search(trt: TensorRT, config: Any, options: BuilderOptions) -> None:
-    """These change how long the builder looks and how fast the engine is, not what it computes."""
+    """Apply the settings that affect only speed, and so merely warn where this TensorRT lacks one."""
     for setting, attribute, value in (
         ("optimization_level", "builder_optimization_level", options.optimization_level),
         ("aux_streams", "max_aux_streams", options.aux_streams),
@@ -64,7 +64,7 @@ def _set_flags(trt: TensorRT, config: Any, options: BuilderOptions) -> None:
     if options.sparsity:
         config.set_flag(_require(trt, "BuilderFlag", "SPARSE_WEIGHTS", "sparsity"))
     level = options.hardware_compatibility
-    if trt.is_rtx and (options.version_compatible or level):  # it has the names, and nothing behind them
+    if trt.is_rtx and (options.version_compatible or level):  # RTX defines these flags and ignores them
         raise _lacking(trt, "version_compatible" if options.version_compatible else "hardware_compatibility")
     if options.version_compatible:
         config.set_flag(_require(trt, "BuilderFlag", "VERSION_COMPATIBLE", "version_compatible"))
@@ -116,7 +116,7 @@ def require_dla_core(trt: TensorRT, core: int, cores: int) -> None:
 
 def _choose_gpus(toolkit: Toolkit, config: Any, capabilities: tuple[str, ...]) -> None:
     trt = toolkit.trt
-    here = toolkit.gpu.card.compute_capability if toolkit.gpu else None
+    here = toolkit.gpu.info.compute_capability if toolkit.gpu else None
     if not trt.is_rtx:
         if set(capabilities) - {here}:
             raise InputError(

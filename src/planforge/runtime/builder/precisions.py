@@ -20,10 +20,10 @@ def apply_typing(parsed: ParsedNetwork, typing: Typing, options: BuilderOptions)
             _leave_out_gpus_without_fp8(parsed)
         return
     trt, gpu = parsed.toolkit.trt, parsed.toolkit.require_gpu("build with precision flags")
-    offered = trt.precisions(gpu.card.capability)
+    offered = trt.precisions(gpu.info.capability)
     for flag in typing.flags:
         if flag not in offered:
-            raise InputError(f"{trt} has no {flag} on the {gpu.card.name}. Choose from {', '.join(offered)}.")
+            raise InputError(f"{trt} has no {flag} on the {gpu.info.name}. Choose from {', '.join(offered)}.")
         parsed.config.set_flag(trt.member("BuilderFlag", flag))
     if options.dla_core is not None and not {"fp16", "int8"} & set(typing.flags):
         raise InputError("The DLA computes only in FP16 and INT8. Choose one of them, or remove `dla_core`.")
@@ -32,7 +32,7 @@ def apply_typing(parsed: ParsedNetwork, typing: Typing, options: BuilderOptions)
 
 
 def warn_of_lost_pins(typing: Typing, layers: Iterable[Layer], log: Log) -> None:
-    """Beside Q/DQ a pin is only a preference, which a fusion can override."""
+    """Warn of FP32 nodes that ended up in INT8. In a Q/DQ network, a fusion can override a precision."""
     in_int8 = {
         node for layer in layers if layer.computes and layer.precision == "int8" for node in layer.nodes
     }
@@ -98,7 +98,7 @@ def _owners(parsed: ParsedNetwork, layers: list[Any]) -> list[str]:
 
 
 def _hold(layer: Any, precision: Any) -> None:
-    """Layers that work on indices, shapes or truth values fail the build if given a float precision."""
+    """Set a layer's precision, unless it works on indices, shapes or booleans: that fails the build."""
     outputs = _outputs(layer)
     computes_on = [*_inputs(layer), *outputs] if layer.type.name in ("IDENTITY", "CAST") else outputs[:1]
     if layer.type.name in _NO_ARITHMETIC or not computes_on or not all(map(_is_float, computes_on)):

@@ -12,9 +12,9 @@ import numpy as np
 from planforge.runtime.cuda.driver import (
     NO_TIMING,
     NON_BLOCKING,
-    Card,
     CudaError,
     Gpu,
+    GpuInfo,
     Grid,
     NoGpuError,
     require_device,
@@ -49,16 +49,16 @@ class BindingsGpu(Gpu):
             raise NoGpuError("no NVIDIA driver is installed (libcuda.so.1 does not load)") from error
         require_device(index, self._check(cu.cuDeviceGetCount()))
         device = self._check(cu.cuDeviceGet(index))
-        self.card = self._describe(device)
+        self.info = self._describe(device)
         self._context = self._check(cu.cuDevicePrimaryCtxRetain(device))
 
     def _check(self, result: tuple[Any, ...]) -> Any:
-        """Every call returns its status, then its value if it has one."""
+        """Unpack a driver call's `(status, value)`, and raise if it failed."""
         if result[0] != self._success:
             raise CudaError(f"The CUDA driver answered {result[0].name}.")
         return result[1] if len(result) > 1 else None
 
-    def _describe(self, device: Any) -> Card:
+    def _describe(self, device: Any) -> GpuInfo:
         cu = self._cu
         major, minor = (
             self._check(cu.cuDeviceGetAttribute(attribute, device))
@@ -71,7 +71,7 @@ class BindingsGpu(Gpu):
             self._check(read(256, device)).partition(b"\0")[0].decode()
             for read in (cu.cuDeviceGetName, cu.cuDeviceGetPCIBusId)
         )
-        return Card(name, (major, minor), self._check(cu.cuDriverGetVersion()), bus)
+        return GpuInfo(name, (major, minor), self._check(cu.cuDriverGetVersion()), bus)
 
     def __enter__(self) -> None:
         self._check(self._cu.cuCtxPushCurrent(self._context))
@@ -130,7 +130,7 @@ class BindingsGpu(Gpu):
     def elapsed(self, start: Any, end: Any) -> float:
         try:
             return float(self._check(self._cu.cuEventElapsedTime(start, end)))
-        except RuntimeError:  # from 13 it binds only a second version of this call, which came with CUDA 12.8
+        except RuntimeError:  # cuda-bindings 13 calls only cuEventElapsedTime_v2, which needs a 12.8 driver
             milliseconds, events = ctypes.c_float(), (ctypes.c_void_p(int(event)) for event in (start, end))
             status = _libcuda().cuEventElapsedTime(ctypes.byref(milliseconds), *events)
             return float(self._check((self._cu.CUresult(status), milliseconds.value)))
@@ -156,7 +156,7 @@ class BindingsGpu(Gpu):
             status, recording = cu.cuStreamEndCapture(stream)
         if status != self._success:
             return None
-        # CUDA 12 gave the shorter name to the call that 11 has under the longer.
+        # CUDA 12's cuGraphInstantiate is CUDA 11's cuGraphInstantiateWithFlags.
         instantiate = getattr(cu, "cuGraphInstantiateWithFlags", cu.cuGraphInstantiate)
         status, graph = instantiate(recording, 0) if queued else (None, None)
         cu.cuGraphDestroy(recording)

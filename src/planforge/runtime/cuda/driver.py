@@ -1,7 +1,7 @@
 """The little of CUDA that planforge needs, whichever Python binding serves it.
 
 Device pointers and streams are plain integers, as TensorRT takes them. Events, graphs and kernels are
-opaque. Everything but the `Card` needs the context to be current: `with gpu:`.
+opaque. Everything but the `GpuInfo` needs the context to be current: `with gpu:`.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class CudaError(PlanforgeError):
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     name: str
     capability: tuple[int, int]
     cuda: int  # the driver's version, as 1000 * major + 10 * minor
@@ -62,7 +62,7 @@ class Gpu(ABC):
     """One device's primary context, the one that TensorRT, PyTorch and CuPy share."""
 
     binding: str
-    card: Card
+    info: GpuInfo
     has_graphs = False
 
     def __init__(self) -> None:
@@ -74,7 +74,7 @@ class Gpu(ABC):
 
     @abstractmethod
     def __exit__(self, *exception: object) -> None:
-        """Give the thread back as it was. pycuda aborts at exit if a context is still pushed."""
+        """Pop the context. pycuda aborts at exit if one is still pushed."""
 
     @abstractmethod
     def allocate(self, size: int) -> int: ...
@@ -141,11 +141,11 @@ class Gpu(ABC):
 
     @abstractmethod
     def follow(self, event: Any, stream: int) -> None:
-        """Hold the stream's later work until `event`."""
+        """Make the stream's later work wait for `event`."""
 
     @abstractmethod
     def wait(self, event: Any) -> None:
-        """Hold this thread until `event`."""
+        """Block this thread until `event`."""
 
     @abstractmethod
     def elapsed(self, start: Any, end: Any) -> float:
@@ -171,7 +171,7 @@ class Gpu(ABC):
 
 
 class GpuResources(ExitStack):
-    """Device memory, streams and events that are given back together."""
+    """Device memory, streams and events that are freed together."""
 
     def __init__(self, gpu: Gpu) -> None:
         super().__init__()
@@ -195,7 +195,7 @@ class GpuResources(ExitStack):
 
 @functools.lru_cache(maxsize=None)
 def open_gpu(index: int) -> Gpu:
-    """The device's context is kept for the life of the process, as the CUDA runtime keeps it."""
+    """Open a GPU with whichever binding is installed. Its context is kept for the life of the process."""
     from planforge.runtime.cuda.bindings import BindingsGpu  # both import this module
     from planforge.runtime.cuda.pycuda import PycudaGpu
 

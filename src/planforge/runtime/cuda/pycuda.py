@@ -10,9 +10,9 @@ import numpy as np
 from planforge.runtime.cuda.driver import (
     NO_TIMING,
     NON_BLOCKING,
-    Card,
     CudaError,
     Gpu,
+    GpuInfo,
     Grid,
     NoGpuError,
     require_device,
@@ -36,7 +36,7 @@ class PycudaGpu(Gpu):
             raise NoGpuError(f"the CUDA driver does not start ({error})") from error
         require_device(index, cu.Device.count())
         device = cu.Device(index)
-        self.card = Card(
+        self.info = GpuInfo(
             device.name(), device.compute_capability(), cu.get_driver_version(), device.pci_bus_id()
         )
         self._context = device.retain_primary_context()
@@ -51,7 +51,7 @@ class PycudaGpu(Gpu):
         self._cu.Context.pop()
 
     def _checked(self, call: Any, *arguments: object) -> Any:
-        """For the calls where running out of memory, or a kernel's fault, comes to light."""
+        """Turn pycuda's errors into CudaError, for calls that can run out of memory or reveal a fault."""
         try:
             return call(*arguments)
         except self._cu.Error as error:

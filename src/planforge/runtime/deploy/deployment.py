@@ -30,7 +30,7 @@ _ABANDONED_SECONDS = 600
 
 
 def inside(folder: Path, name: str) -> Path:
-    """A name that comes from a record must not lead anywhere else."""
+    """`folder / name`, refusing a name that would lead out of the folder."""
     if name in ("", ".", "..") or "/" in name or "\0" in name:
         raise InputError(f"{name!r} cannot be the name of a file in {folder}.")
     return folder / name
@@ -43,7 +43,7 @@ def live_release(site: Path) -> str | None:
 
 @dataclass(frozen=True)
 class Placement:
-    """A release at a site, which is `<deploy_to>/NAME`."""
+    """A release, and the folder on a host that it goes to: `site` is `<deploy_to>/NAME`."""
 
     site: str
     release: str
@@ -106,7 +106,7 @@ class Inspect(Request[HostState]):
 
 @dataclass(frozen=True)
 class Stage(Request[None]):
-    """Copy files in beside the live release. If it is the live one, this mends it file by file."""
+    """Copy a release's files to the host without making it live. This also repairs a live one."""
 
     placement: Placement
     sources: dict[str, Path]
@@ -157,12 +157,12 @@ class Switch(Request[None]):
             link.symlink_to(Path(RELEASES, release))
             link.replace(root / CURRENT)
             sync(root)
-        with suppress(OSError):  # the release is live, whatever becomes of the tidying
+        with suppress(OSError):  # the release is live even if the clean-up fails
             _tidy(root, {release, *self.keep})
 
 
 def _remove_leftovers(folder: Path) -> None:
-    """A recent one may be the work in progress of another host that mounts this folder."""
+    """Delete old partial files. A recent one may belong to another host that mounts this folder."""
     for leftover in folder.glob(TEMPORARY_PREFIX + "*"):
         with suppress(FileNotFoundError):
             if time.time() - leftover.lstat().st_mtime > _ABANDONED_SECONDS:

@@ -19,34 +19,34 @@ SUFFIXES = (".engine", ".plan", ".trt")
 
 
 @dataclass(frozen=True)
-class Found:
+class ScannedFile:
     path: str
     sha256: str | None
     """None if it cannot be read."""
     header: PlanHeader
     is_engine: bool
-    """By its header or its suffix, or because it was asked for by name. The rest are files of a release."""
+    """Judged by its header or suffix, or because it was named. If False, it is another release file."""
     plan_sha256: str | None = None
-    """Of what follows a prefix such as Ultralytics', if there is one."""
+    """The SHA-256 of the plan alone, if the file has a prefix such as Ultralytics writes."""
 
 
 @dataclass(frozen=True)
-class Live:
+class LiveRelease:
     folder: str
     release: str | None
 
 
 @dataclass(frozen=True)
 class Inventory:
-    """Files and folders are known by their real paths, since `current` is a link."""
+    """What a scan found. Its keys are real paths, since `current` is a symbolic link."""
 
-    files: dict[str, Found] = field(default_factory=dict)
+    files: dict[str, ScannedFile] = field(default_factory=dict)
     roots: dict[str, str] = field(default_factory=dict)
-    """The real path of each one that was asked for."""
+    """The real path of each path that was scanned."""
     absent: tuple[str, ...] = ()
-    sites: dict[str, Live] = field(default_factory=dict)
+    sites: dict[str, LiveRelease] = field(default_factory=dict)
     claims: dict[str, str] = field(default_factory=dict)
-    """The ID that a folder's release.json gives."""
+    """By folder, the release ID in its release.json, or "" if it has none."""
 
     def covers(self, real: str) -> bool:
         return any(real == root or real.startswith(root.rstrip("/") + "/") for root in self.roots.values())
@@ -54,7 +54,7 @@ class Inventory:
 
 @dataclass(frozen=True)
 class Scan(Request[Inventory]):
-    """Look through `paths`, but not at releases kept for rollback. Say what is live at each of `sites`."""
+    """Find the engines under `paths`, skipping releases kept for rollback, and what is live at `sites`."""
 
     paths: tuple[str, ...]
     sites: tuple[str, ...] = ()
@@ -69,7 +69,7 @@ class Scan(Request[Inventory]):
             roots={name: _real(path) for name, path in paths.items()},
             absent=tuple(name for name, path in paths.items() if not path.exists()),
             sites={
-                name: Live(os.path.realpath(site / CURRENT), live_release(site))
+                name: LiveRelease(os.path.realpath(site / CURRENT), live_release(site))
                 for name, site in sites.items()
             },
         )
@@ -85,7 +85,7 @@ def _located(name: str) -> Path:
 
 
 def _real(path: Path) -> str:
-    """A file that is itself a link keeps its own name: that is the place that it was deployed to."""
+    """Resolve links, except a file's own: it was deployed under the link's name."""
     return os.path.realpath(path) if path.is_dir() else str(Path(os.path.realpath(path.parent), path.name))
 
 
@@ -94,7 +94,7 @@ def _walk(folder: Path, seen: set[str]) -> Iterator[Path]:
         return
     seen.add(_real(folder))
     if not os.access(folder, os.R_OK | os.X_OK):
-        yield folder  # to be told as unreadable: it may hide anything
+        yield folder  # reported as unreadable, since it may hold engines
         return
     for path in sorted(folder.iterdir()):
         if path.name != RELEASES and not path.name.startswith(TEMPORARY_PREFIX):
@@ -116,7 +116,7 @@ def _note(found: Inventory, path: Path, named: bool) -> None:
             or found.claims[str(folder)]
             or any(str(folder) == live.folder for live in found.sites.values())
         ):
-            found.files[real] = Found(
+            found.files[real] = ScannedFile(
                 str(path),
                 sha256(path),
                 header,
@@ -124,7 +124,7 @@ def _note(found: Inventory, path: Path, named: bool) -> None:
                 sha256(path, header.offset) if header.offset else None,
             )
     except (InputError, OSError):
-        found.files[real] = Found(str(path), None, PlanHeader(), True)
+        found.files[real] = ScannedFile(str(path), None, PlanHeader(), True)
 
 
 def _claimed_id(folder: Path) -> str:

@@ -12,7 +12,7 @@ ROOT = Path("/")
 
 @dataclass(frozen=True)
 class Conditions:
-    """None where the machine does not tell."""
+    """Clocks and power mode during a benchmark. None where the machine does not report one."""
 
     sm_clock_mhz: int | None = None
     memory_clock_mhz: int | None = None
@@ -66,7 +66,7 @@ def _megahertz(hertz: str) -> int | None:
 
 
 def _ask_nvml(pci_bus: str) -> Conditions | None:
-    """Through ctypes, because the library comes with the driver and its Python package does not."""
+    """Call NVML through ctypes, since the library comes with the driver and its Python package does not."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:

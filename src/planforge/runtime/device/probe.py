@@ -11,10 +11,10 @@ from planforge.runtime.tensorrt.toolkit import Toolkit
 
 
 def probe(request: Probe, toolkit: Toolkit) -> Device:
-    if toolkit.gpu and not _runs_here(toolkit, toolkit.gpu.card.compute_capability):
-        card = toolkit.gpu.card
+    if toolkit.gpu and not _runs_here(toolkit, toolkit.gpu.info.compute_capability):
+        info = toolkit.gpu.info
         reason = (
-            f"{toolkit.trt} does not run on the {card.name} (compute capability {card.compute_capability}); "
+            f"{toolkit.trt} does not run on the {info.name} (compute capability {info.compute_capability}); "
             "install TensorRT for this GPU and set `runtime: tensorrt`"
         )
         toolkit = replace(toolkit, gpu=None, no_gpu_reason=reason)
@@ -32,12 +32,12 @@ def fingerprint(toolkit: Toolkit) -> Fingerprint:
     software = Fingerprint(toolkit.trt.runtime, toolkit.trt.version)
     if toolkit.gpu is None:
         return software
-    card = toolkit.gpu.card
+    info = toolkit.gpu.info
     return replace(
         software,
-        cuda=f"{card.cuda // 1000}.{card.cuda % 1000 // 10}",
-        gpu=card.name,
-        compute_capability=card.compute_capability,
+        cuda=f"{info.cuda // 1000}.{info.cuda % 1000 // 10}",
+        gpu=info.name,
+        compute_capability=info.compute_capability,
         jetson=host.jetson_model(),
         l4t=host.l4t_release(),
     )
@@ -51,7 +51,7 @@ def _abilities(toolkit: Toolkit) -> Abilities:
     return Abilities(
         weak_typing=trt.weak_typing,
         strong_typing=trt.strong_typing,
-        precisions=trt.precisions(toolkit.gpu.card.capability if toolkit.gpu else None),
+        precisions=trt.precisions(toolkit.gpu.info.capability if toolkit.gpu else None),
         max_opset=trt.max_opset,
         dla_cores=builder.num_DLA_cores,
         operators=tuple(sorted(trt.operators(parser))),

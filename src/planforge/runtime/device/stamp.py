@@ -41,31 +41,31 @@ class Dependencies:
 
 
 @dataclass(frozen=True)
-class Surveyed:
+class SurveyResult:
     device: Device
     files: dict[str, str | None]
     sources: Dependencies
 
 
 @dataclass(frozen=True)
-class Survey(Request[Surveyed]):
+class Survey(Request[SurveyResult]):
     """Probe the device, hash some of its files, and say what to watch for a change in the answer."""
 
     files: tuple[str, ...] = ()
 
-    def run(self, job: Job) -> Surveyed:
+    def run(self, job: Job) -> SurveyResult:
         device = Probe().run(job)
         libraries = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
         folders = filter(None, [*sys.path, site.getusersitepackages(), *libraries])
         paths = {name: expanded(name).absolute() for name in self.files}
         digests = {name: sha256(path) if path.is_file() else None for name, path in paths.items()}
         watched = sorted({*_loaded_files(), *map(str, paths.values())})
-        return Surveyed(device, digests, Dependencies(tuple(folders), tuple(watched)))
+        return SurveyResult(device, digests, Dependencies(tuple(folders), tuple(watched)))
 
 
 @dataclass(frozen=True)
 class Stamp(Request[str]):
-    """`stamp`, on a host that the caller cannot look at itself."""
+    """Compute `stamp` on a host whose files the caller cannot read."""
 
     sources: Dependencies
 
@@ -96,7 +96,7 @@ def _loaded_files() -> set[str]:
 
 
 def _packages(folder: str) -> list[object]:
-    """An install changes a name here. A folder's own time is no guide: it moves with its bytecode."""
+    """The relevant packages in a folder. A package's mtime is ignored, since bytecode changes it."""
     paths = [f"{folder}/{name}" for name in _names(folder) if RELEVANT_NAME.search(name)]
     return [path if Path(path).is_dir() else (path, _identity(path)) for path in paths]
 

@@ -15,7 +15,7 @@ from planforge.runtime.tensorrt.tensors import show_shape
 
 ALIGNMENT = 256  # what TensorRT asks of every address
 LEGACY_STREAM = 1
-MAPPINGS = (dict, abc.Mapping)  # to test for the second takes far longer
+MAPPINGS = (dict, abc.Mapping)  # dict comes first because isinstance is much slower for an ABC
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ Array = Union[np.ndarray, DeviceArray]
 
 
 class IoTensors:
-    """An engine's inputs, or its outputs."""
+    """The names and types of an engine's inputs or outputs, and the checks on arrays given for them."""
 
     def __init__(self, kind: str, specs: tuple[TensorSpec, ...]) -> None:
         self.kind = kind
@@ -51,7 +51,7 @@ class IoTensors:
             ) from None
 
     def take_inputs(self, given: Any) -> list[Array]:
-        """From a mapping by name, a list or tuple by position, or one array alone."""
+        """Check and order inputs given as a mapping by name, a list or tuple, or a single array."""
         if not isinstance(given, (tuple, list)):
             given = self._by_name(given) if isinstance(given, MAPPINGS) else (given,)
         if len(given) != len(self.names):
@@ -95,7 +95,7 @@ class IoTensors:
         return array
 
     def take_outputs(self, given: Mapping[str, Any], shapes: Sequence[Shape | None]) -> list[Array | None]:
-        """The caller's own arrays for some of the outputs."""
+        """Check the arrays that the caller gave as `out`. An output without one is None."""
         if not hasattr(given, "keys"):
             raise InputError(f"`out` takes arrays by name, such as {{{self.names[0]!r}: array}}.")
         if unknown := sorted(given.keys() - self._name_set):

@@ -120,7 +120,7 @@ def _measure(
     )  # the first runs compile kernels and record graphs, and would eat the warm-up
     _run_for(executor, pinned, schedule.warmup_seconds)
     stages, wall_seconds = _run_for(executor, pinned, schedule.seconds)
-    conditions = host.conditions(executor.gpu.card.pci_bus)
+    conditions = host.conditions(executor.gpu.info.pci_bus)
     compute = summarise(stages[:, 1])
     with executor:
         launch = "CUDA graph" if executor.context_for(pinned[0]).has_graph else "enqueue"
@@ -138,7 +138,7 @@ def _measure(
         device_memory=executor.loaded.size
         + executor.contexts.scratch_size
         + sum(array.nbytes for array in tensors),
-        gpu=executor.gpu.card.name,
+        gpu=executor.gpu.info.name,
         sm_clock_mhz=conditions.sm_clock_mhz,
         memory_clock_mhz=conditions.memory_clock_mhz,
         power_mode=conditions.power_mode,
@@ -168,7 +168,7 @@ def _run_for(executor: Executor, pinned: list[list[np.ndarray]], seconds: float)
 
 
 def _slowest_layers(executor: Executor, query: list[np.ndarray]) -> dict[str, float]:
-    """In runs of their own, since the profiler waits after every layer and cannot see into a graph."""
+    """Profile layers in separate runs: the profiler waits after every layer, and cannot use CUDA graphs."""
     totals: Counter[str] = Counter()
 
     class Profiler(executor.loaded.trt.api.IProfiler):  # type: ignore[misc,name-defined]
@@ -185,6 +185,6 @@ def _slowest_layers(executor: Executor, query: list[np.ndarray]) -> dict[str, fl
             for _ in range(PROFILED_RUNS):
                 executor.call(query, None, copy=False)
         finally:
-            executor.contexts.clear()  # a context cannot be rid of its profiler
+            executor.contexts.clear()  # a profiler cannot be detached from a context
             del profiler
     return {name: total / PROFILED_RUNS for name, total in totals.most_common(SLOWEST_LAYERS)}

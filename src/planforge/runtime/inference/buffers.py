@@ -42,9 +42,9 @@ class Buffer:
         return self._view
 
     def send(self, array: np.ndarray, stream: int, overlapped: bool = True) -> int:
-        """Queue an upload. One that is to overlap other work must come from pinned memory.
+        """Queue an upload, and return the device pointer.
 
-        For any other, the driver's own copy through pinned memory is quicker than ours.
+        An `overlapped` upload is staged in pinned memory. Otherwise the driver's own staging is faster.
         """
         pointer = self.reserve(array.nbytes)
         if array.size:

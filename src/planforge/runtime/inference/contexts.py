@@ -26,7 +26,7 @@ RECORD_AGAIN_AT = (2, 64, 1024, 16384)
 
 @dataclass
 class _Binding:
-    """One set of input and output addresses, which a graph fixes too."""
+    """One set of input and output addresses. A CUDA graph is valid only for those it captured."""
 
     calls: int = 0
     graph: Any = None
@@ -46,7 +46,7 @@ class ExecutionContext:
         self.output_shapes: list[Shape | None] = []  # None where it depends on the data
 
     def bind(self, profile: int, shapes: dict[str, Shape], values: dict[str, np.ndarray]) -> None:
-        """`values` are those of the shape inputs, which TensorRT reads from the host."""
+        """Set the profile and input shapes. `values` has the shape tensors, which stay on the host."""
         context, log = self.native, self._loaded.trt.log
         self._gpu.synchronize(self._stream)
         self._forget_graphs()
@@ -100,7 +100,7 @@ class ExecutionContext:
         binding = self._bindings.get(addresses) or self._add_binding(addresses)
         binding.calls += 1
         if binding.calls in self._record_at:
-            self.enqueue(addresses)  # TensorRT does work that it has put off, which a graph must not hold
+            self.enqueue(addresses)  # lets TensorRT finish deferred work, which must not be captured
             self._record(binding)
         elif binding.graph is not None:
             self._gpu.replay(binding.graph, self._stream)
@@ -132,7 +132,7 @@ class ExecutionContext:
         return self._bindings.setdefault(addresses, _Binding())
 
     def _record(self, binding: _Binding) -> None:
-        """Loops, and plugins that wait for the GPU, cannot be recorded. They are then enqueued each time."""
+        """Capture a CUDA graph. If loops or plugins that synchronise prevent it, calls are enqueued."""
         trt, context, stream = self._loaded.trt, self.native, self._stream
         self._drop_graph(binding)
         with trt.log.muted():
@@ -177,7 +177,7 @@ def _output_allocator(api: Any) -> Any:
 
 
 class ContextPool:
-    """The contexts of the shapes last used. With none to spare, the one longest unused is set anew."""
+    """One context for each recently used set of shapes. When full, the least recently used is rebound."""
 
     def __init__(self, loaded: LoadedEngine, resources: GpuResources, max_graphs: int) -> None:
         self._loaded = loaded
@@ -189,7 +189,7 @@ class ContextPool:
         self._bound: OrderedDict[Shapes, ExecutionContext] = OrderedDict()
 
     def for_shapes(self, shapes: Shapes) -> ExecutionContext:
-        """The shape of each input, then the elements of each shape input. Those default to the best."""
+        """The context for these input shapes, which the shape tensors' values may follow (default: opt)."""
         context = self._bound.get(shapes)
         if context is not None:
             self._bound.move_to_end(shapes)
@@ -228,7 +228,7 @@ class ContextPool:
         return next(iter(self._bound.values()))
 
     def _open(self) -> ExecutionContext:
-        # A shape seen once may never come again. Kernels compiled in the background need a new recording.
+        # Capture on the second call, and again once TensorRT-RTX may have compiled faster kernels.
         record_at = RECORD_AGAIN_AT if self._loaded.specializes_lazily else (2,)
         context = ExecutionContext(self._loaded, self.stream, record_at if self._max_graphs else ())
         self._loaded.trt.lend_scratch(context.native, self._scratch, self.scratch_size)

@@ -34,7 +34,7 @@ class Outputs(Dict[str, Any]):
 
 
 def open_executor(plan: Plan, device: int, max_graphs: int = MAX_GRAPHS) -> Executor:
-    """The file's header says which TensorRT to import."""
+    """Load an engine with the TensorRT that its header names."""
     trt = compat.load(read_header(plan.engine).runtime or "auto")
     try:
         gpu = open_gpu(device)
@@ -120,7 +120,7 @@ class Engine:
             }
 
     def output_shapes(self, shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, Shape | None]:
-        """For inputs of these shapes. None where an output's size depends on the data."""
+        """The outputs' shapes for inputs of these shapes. None where a size depends on the data."""
         with self._executor:
             chosen = complete_shapes(self.profiles, shapes or {})
             context = self._executor.contexts.for_shapes(tuple(chosen.values()))

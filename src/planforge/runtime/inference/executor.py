@@ -73,12 +73,12 @@ class QuerySlot:
         ]
 
     def milliseconds(self) -> list[float]:
-        """Of upload, compute and download, for a query that was timed."""
+        """The times of upload, compute and download. The query must have run with `timed`."""
         return [self._gpu.elapsed(start, end) for start, end in zip(self.starts, self.ends)]
 
 
 class Executor:
-    """`with executor:` takes this thread's turn and makes the GPU's context current."""
+    """Runs queries on one engine. `with executor:` takes its lock and makes the CUDA context current."""
 
     def __init__(self, trt: TensorRT, gpu: Gpu, plan: Plan, max_graphs: int) -> None:
         self.gpu = gpu
@@ -123,7 +123,7 @@ class Executor:
         return self.contexts.for_shapes(tuple(shapes))
 
     def call(self, given: Any, out: Mapping[str, Any] | None, copy: bool) -> list[Any]:
-        """One query on one stream, which spares it the events."""
+        """Run one query and wait for it. All stages use one stream, so no events are needed."""
         arrays, slot, stream = self.inputs.take_inputs(given), self._slot, self.contexts.stream
         with self:
             context = self.context_for(arrays)
@@ -134,7 +134,7 @@ class Executor:
                 shapes = slot.compute(context, slot.upload(arrays, stream, overlapped=False), targets)
                 results = slot.download(shapes, targets, stream)
             finally:
-                self.gpu.synchronize(stream)  # whatever happened, the caller's arrays are the caller's again
+                self.gpu.synchronize(stream)  # even after an error, the GPU must be done with the arrays
             if copy:
                 return [array.copy() if target is None else array for array, target in zip(results, targets)]
             return results
@@ -152,7 +152,7 @@ class Executor:
                 try:
                     following = next(submitted, None)
                 except Exception:
-                    yield self._collect(current, read)  # or the error would seem to be this query's
+                    yield self._collect(current, read)  # this query succeeded; the next one failed
                     raise
                 yield self._collect(current, read)
                 current = following

@@ -17,7 +17,7 @@ from planforge.runtime.tensorrt.tensors import dtype_name
 
 
 class LoadedEngine:
-    """Make, use and close it with the GPU's context current."""
+    """A deserialised engine. Create, use and close it with the CUDA context current."""
 
     def __init__(self, trt: TensorRT, gpu: Gpu, plan: Plan) -> None:
         self.trt, self.gpu = trt, gpu
@@ -45,14 +45,14 @@ class LoadedEngine:
             for index, spec in enumerate(self.inputs)
             if self.engine.is_shape_inference_io(spec.name)
         }
-        """Those whose values decide the shapes of other tensors, by position. They stay on the host."""
+        """The inputs that are shape tensors, by position. They stay on the host."""
         with trt.log.muted():  # 8.x warns of its own numbering of profiles after the first
             self.profiles = tuple(map(self._profile, range(self.engine.num_optimization_profiles)))
         self.specializes_lazily = trt.is_rtx and any(None in spec.shape for spec in self.inputs)
 
     def _refusal(self, plan: Plan, header: PlanHeader) -> PlanforgeError:
         found = (
-            f"{self.trt} cannot load {plan.engine} on the {self.gpu.card.name}:{self.trt.log.take_errors()}"
+            f"{self.trt} cannot load {plan.engine} on the {self.gpu.info.name}:{self.trt.log.take_errors()}"
         )
         if header.runtime is None:
             return InputError(
@@ -63,7 +63,7 @@ class LoadedEngine:
         return PlanforgeError(f"{found}Check that it is whole, was built for this GPU, and has its plugins.")
 
     def _attach_runtime_cache(self, plan: Plan) -> bool:
-        """Even an empty cache helps: contexts after the first find their kernels in it."""
+        """Attach a runtime cache, even an empty one, for contexts to share. True if the plan's loaded."""
         self._config = config = self.engine.create_runtime_config()
         self._cache = cache = config.create_runtime_cache()
         warm = False
@@ -90,7 +90,7 @@ class LoadedEngine:
             self.specializes_lazily = False
 
     def require_plain_tensors(self) -> None:
-        """Other tools can build engines whose inputs and outputs are not arrays in GPU memory."""
+        """Refuse inputs and outputs that are not linear arrays in GPU memory, as other tools can build."""
         for spec in self.inputs + self.outputs:
             place = self.engine.get_tensor_location(spec.name)
             with self.trt.log.muted():  # it warns that it answers for the first profile
@@ -131,7 +131,7 @@ class LoadedEngine:
         context = self.trt.create_context(self.engine, self._config)
         if context is None:
             raise PlanforgeError(
-                f"{self.trt} cannot run the engine on the {self.gpu.card.name}:{self.trt.log.take_errors()}"
+                f"{self.trt} cannot run the engine on the {self.gpu.info.name}:{self.trt.log.take_errors()}"
                 "Check that the GPU has free memory and that the engine was built for it."
             )
         return context
@@ -141,7 +141,7 @@ class LoadedEngine:
         return str(inspector.get_engine_information(self.trt.api.LayerInformationFormat.JSON))
 
     def close(self) -> None:
-        """Its contexts must be gone by now. Each of these must go before the next."""
+        """Free TensorRT's objects in the order that it requires. Close the contexts first."""
         self._config = None
         self._cache = None
         self.engine = None

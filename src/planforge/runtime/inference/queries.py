@@ -19,7 +19,7 @@ MOST_QUERIES = 4
 def shapes_to_time(
     profiles: Sequence[Profile], shapes: Iterable[Mapping[str, Sequence[int]]], batch_sizes: Iterable[int]
 ) -> list[dict[str, Shape]]:
-    """Those asked for, each checked before any is timed; by default, each profile's best."""
+    """The shapes to benchmark, all checked before any is timed. Default: each profile's opt shapes."""
     asked = [complete_shapes(profiles, given) for given in shapes]
     asked += [_at_batch(profiles, size) for size in batch_sizes]
     best = [{name: allowed.opt for name, allowed in profile.items()} for profile in profiles]
@@ -27,7 +27,7 @@ def shapes_to_time(
 
 
 def _at_batch(profiles: Sequence[Profile], size: int) -> dict[str, Shape]:
-    """The batch is the first dimension of the first input, and of others that have the same range there."""
+    """Opt shapes at this batch size, which is axis 0 of the first input and of those with its range."""
     for profile in sorted(profiles, key=lambda profile: abs(_batch_range(profile)[1] - size)):
         least, _, most = leading = _batch_range(profile)
         if least <= size <= most:
@@ -70,7 +70,7 @@ def _stack(arrays: list[np.ndarray], shape: Shape) -> np.ndarray:
 
 
 def generated(inputs: IoTensors, shapes: dict[str, Shape], profile: Profile) -> list[list[Any]]:
-    """Floats from 0 to 1. Integers are 0 or 1, which any index, token or mask may be."""
+    """One query of random data: floats from 0 to 1, and integers 0 or 1, valid as any index or mask."""
     random = np.random.default_rng(0)
 
     def values(name: str, dtype: np.dtype) -> np.ndarray:

@@ -103,10 +103,10 @@ class TensorRT:
             return parsed - set(self.unbuildable.values())
         if self.release < (10, 9):  # it knows only the form that opset 21 withdrew
             parsed.discard("GroupNormalization")
-        return parsed | {"NonMaxSuppression", "NonZero", "RoiAlign"}  # 8.5 disowns these, and builds them
+        return parsed | {"NonMaxSuppression", "NonZero", "RoiAlign"}  # 8.5 builds these, though it denies it
 
     def precisions(self, capability: tuple[int, int] | None) -> tuple[str, ...]:
-        """What it builds for a GPU. With none, what it builds for some GPU."""
+        """The precisions that it can build for a compute capability or, given None, for any GPU."""
         least = {"fp32": (0, 0), "fp16": (5, 3), "bf16": (8, 0), "int8": (6, 1), "fp8": (8, 9)}
         if not self.strong_typing:  # 8.6 names FP8 and cannot build it
             del least["bf16"], least["fp8"]
@@ -153,7 +153,7 @@ class TensorRT:
             registry.load_library(path)
 
     def set_parser_flag(self, parser: Any, name: str) -> None:
-        """Where this version has it."""
+        """Set a parser flag, if this version has it."""
         flag = self.member("OnnxParserFlag", name)
         if flag is not None:
             parser.set_flag(flag)
@@ -175,7 +175,7 @@ class TensorRT:
         return runtime
 
     def shape_input_range(self, engine: Any, profile: int, name: str) -> Any:
-        """The least, best and greatest values. The order of arguments is not that of their names in 10."""
+        """A shape tensor's min, opt and max values. TensorRT 10 misnames this call's arguments."""
         if hasattr(engine, "get_tensor_profile_values"):
             return engine.get_tensor_profile_values(profile, name)
         return engine.get_profile_shape_input(profile, name)
@@ -201,7 +201,7 @@ class TensorRT:
             context.device_memory = pointer
 
     def can_capture(self, context: Any, stream: int) -> bool:
-        """Only TensorRT-RTX can tell beforehand. With the others, one finds out by trying."""
+        """False if a CUDA graph is known not to be capturable. Only TensorRT-RTX can tell in advance."""
         return not hasattr(context, "is_stream_capturable") or bool(context.is_stream_capturable(stream))
 
 

@@ -1,6 +1,6 @@
-"""What an engine file says about itself, without TensorRT. Only the standard library is imported here.
+"""The headers of engine files and calibration caches, read with the standard library alone.
 
-NVIDIA does not specify the format. The tags and the place of the version were read off real files.
+NVIDIA does not specify the engine format. The tags and the place of the version were read off real files.
 """
 
 from __future__ import annotations
@@ -77,7 +77,7 @@ def read_header(path: Path) -> PlanHeader:
 
 
 def _read_prefix(file: BinaryIO) -> dict[str, Any] | None:
-    """Skip a length and that much JSON, if the file starts so."""
+    """Read the JSON metadata, with its length in front, that Ultralytics puts before a plan."""
     length = int.from_bytes(file.read(4), "little")
     if length <= _LONGEST_PREFIX:
         try:

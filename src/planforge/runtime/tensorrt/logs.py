@@ -40,13 +40,13 @@ class _ThisThread(threading.local):
 
 
 class Log:
-    """TensorRT keeps the first logger that a process gives it, so there is one, and its listener changes."""
+    """The process's one ILogger, since TensorRT keeps the first it is given. Its reporter can change."""
 
     def __init__(self, api: Any) -> None:
         self.reporter: Reporter = _PythonLog()
         self.warnings: list[str] = []
         self._errors: deque[str] = deque(maxlen=6)
-        self.thread = _ThisThread()  # `errors` is for the calls that fail without saying so
+        self.thread = _ThisThread()  # its error count reveals calls that fail and still return success
         self._last_skipped = ""
         receive = self._receive
 
@@ -72,7 +72,7 @@ class Log:
         else:
             self.thread.errors += 1
             if "Could not find any implementation" in message and self._last_skipped:
-                self._errors.append(self._last_skipped)  # it says why
+                self._errors.append(self._last_skipped)  # the skipped tactic has the reason
             self._errors.append(message)
             self.reporter.log("error", message)
 
@@ -86,7 +86,7 @@ class Log:
             self.warnings.append("Further warnings are only in the log.")
 
     def take_errors(self) -> str:
-        """What TensorRT has complained of since this was last asked, as a paragraph for a message."""
+        """The errors logged since the last call, as indented lines for a message."""
         errors = list(dict.fromkeys(self._errors)) or ["(TensorRT gave no reason)"]
         self._errors.clear()
         return "".join(f"\n  {error}" for error in errors) + "\n"
@@ -102,7 +102,7 @@ class Log:
 
     @contextmanager
     def muted(self) -> Iterator[None]:
-        """For a call that is allowed to fail: its complaints are only worth the debug log."""
+        """Log this thread's messages at debug level, around a call that is allowed to fail."""
         before, self.thread.quiet = self.thread.quiet, True
         try:
             yield

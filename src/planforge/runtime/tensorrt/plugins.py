@@ -14,7 +14,7 @@ from planforge.runtime.tensorrt.compat import TensorRT
 
 _CREATOR_LISTS = ("getCreators", "getPluginCreators")  # what TensorRT looks for in a library
 _loaded: dict[str, ctypes.CDLL] = {}
-"""By content. They are never unloaded, since the registry points into them, and never registered twice."""
+"""Libraries by SHA-256. None is registered twice, or unloaded: TensorRT's registry points into them."""
 _loading = threading.Lock()
 
 

@@ -1,4 +1,4 @@
-"""TensorRT's types and shapes in NumPy's terms."""
+"""Tensor types, shapes and optimisation profiles. The pipeline uses these too, so NumPy is not imported."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "fl
 
 
 def dtype_name(data_type: Any) -> str:
-    """`tensorrt.nptype` will not do: in 8.5 it needs an alias that NumPy 1.24 removed."""
+    """NumPy's name for a TensorRT type. In 8.5, `tensorrt.nptype` needs an alias that NumPy 1.24 removed."""
     return _DTYPES.get(data_type.name, str(data_type.name).lower())
 
 
@@ -33,7 +33,7 @@ def show_range(allowed: ShapeRange) -> str:
 
 
 def choose_profile(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> int:
-    """Of the profiles that hold these shapes, the one that was tuned for the nearest."""
+    """The index of the profile that admits these shapes and has the nearest opt shapes."""
 
     def distance(index: int) -> float:
         return sum(
@@ -66,9 +66,10 @@ def show_shapes(shapes: Mapping[str, Shape]) -> str:
 
 
 def complete_shapes(profiles: Sequence[Profile], given: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
-    """A shape for every input, in the engine's order.
+    """Fill in shapes for the inputs that `given` leaves out, in the engine's order.
 
-    An engine does not say which dimensions are one, so those with the same place and range are taken to be.
+    An engine does not record which dimensions must be equal, so those with the same axis and range are
+    assumed to be. The others get their opt size.
     """
     if unknown := sorted(given.keys() - profiles[0].keys()):
         raise InputError(

@@ -1,7 +1,7 @@
-"""How the worker gets onto a host where planforge is not installed.
+"""Starting the worker on a host where planforge is not installed.
 
-The caller sends this file's text to a bare interpreter and calls `start`. So it imports nothing of
-planforge at the top, and it is also where the caller learns how to digest and pack the runtime.
+The caller sends this file's text to a bare interpreter and calls `start`, so it imports nothing of planforge
+at the top. The caller uses the same functions to hash and pack the runtime's source.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def start(cache_dir: str | None, digest: str, package_dir: str | None) -> None:
     """Run the worker from `package_dir`, or else from the copy in the cache that has this digest."""
     default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "planforge")  # noqa: PTH118
     cache = Path(cache_dir or default).expanduser().absolute()
-    # Only planforge becomes importable, not the site-packages around it, which are another Python's.
+    # Make only planforge importable: the site-packages around it belong to another Python.
     package = sys.modules["planforge"] = types.ModuleType("planforge")
     package.__path__ = [package_dir or str(_cached_code(cache, digest))]
 

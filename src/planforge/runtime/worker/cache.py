@@ -30,7 +30,7 @@ CODE_KEPT_SECONDS = 30 * 24 * 3600
 
 
 class Cache:
-    """One process's hold on the cache. These locks belong to the process: make only one in each."""
+    """The device's file cache. POSIX record locks belong to a process, so make only one per process."""
 
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder = folder
@@ -81,7 +81,7 @@ class Cache:
             shutil.rmtree(folder, ignore_errors=True)
 
     def release(self) -> None:
-        """Let go of everything, and bring the cache back within its limit."""
+        """Unpin all files, and evict until the cache is within its size limit."""
         fcntl.lockf(self._pins, fcntl.LOCK_UN)
         self._pinned.clear()
         self._trim(self._limit)
@@ -145,7 +145,7 @@ class Cache:
 
 
 def _byte(name: str) -> int:
-    """Where a name's pin lies. A partial file shares its digest's, and the next byte is its writer's."""
+    """The byte of `pins` to lock for a file, complete or partial. The next byte is its write lock."""
     return 2 * int(name[-15:], 16)
 
 

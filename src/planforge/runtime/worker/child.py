@@ -1,7 +1,7 @@
-"""The process that does a worker's job, and the worker's handle on it.
+"""The child process that runs a request, and the worker's handle on it.
 
-Native code may hold the GIL for minutes, print to stdout, abort or be killed for memory. Here it can do
-all of that, while its parent goes on speaking to the caller.
+Native code may hold the GIL for minutes, print to stdout, abort or be killed for memory. In a child it can do
+all of that while the worker goes on sending heartbeats to the caller.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ class Child:
     def run(
         self, envelope: wire.Envelope, send: Callable[[object], None]
     ) -> wire.Done | wire.Failed | wire.Died:
-        """Pass on all that the job says until it ends. By then it has left the GPU."""
+        """Run a request, and forward its log and progress. On return the child has exited."""
         echo = threading.Thread(target=self._echo, args=(send,), daemon=True)
         echo.start()
         outcome = None
@@ -69,7 +69,7 @@ class Child:
         return outcome or wire.Died(status, "\n".join(self._last_output))
 
     def end(self) -> int:
-        """Kill the job and all that it started. The status of one that was already dying stands."""
+        """Kill the child's process group, and return the child's exit status."""
         if self._status is None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._pid, signal.SIGKILL)
@@ -109,7 +109,7 @@ class _RelayReporter(Reporter):
 
 
 def _child_main(requests: int, messages: int, output: int) -> NoReturn:
-    """The child's whole life. It skips Python's shutdown, where pycuda and TensorRT are apt to abort."""
+    """Run one request and exit, skipping Python's shutdown, where pycuda and TensorRT often abort."""
     status = 1
     try:
         _isolate(output)
@@ -134,7 +134,7 @@ def _isolate(output: int) -> None:
     os.dup2(output, 2)
     faulthandler.enable(all_threads=False)
     if sys.platform == "linux":
-        # If the parent died before this call, reading the envelope fails instead.
+        # Die with the parent. If that is already dead, reading the request fails instead.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL))
         with suppress(OSError):  # when memory runs out, lose the job and not the device's own services
             Path("/proc/self/oom_score_adj").write_text("1000")

@@ -1,7 +1,7 @@
 """Turning the runtime's dataclasses into JSON values and back.
 
-Any dataclass in a module of the runtime travels as it is, so a new request or field needs no change here.
-Nothing else is ever imported or called on the word of the other side.
+Any dataclass in a module of the runtime can be sent, so a new request or field needs no change here. A
+message cannot make the receiver import or construct anything else.
 """
 
 from __future__ import annotations

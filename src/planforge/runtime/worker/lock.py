@@ -1,8 +1,8 @@
-"""Taking turns on a GPU, across users, projects and processes.
+"""Locking a GPU across users, projects and processes.
 
-Each GPU has three lock files. `use` is shared by all jobs but a benchmark, which has it alone. A benchmark
-holds `queue` while it waits, so that a stream of other jobs cannot starve it. `tactics` is held by a builder
-that times kernels, since two of those would each choose by the other's noise.
+Each GPU has three lock files. `use` is held exclusively by a benchmark and shared by all other jobs. A
+benchmark holds `queue` while it waits, so that a stream of other jobs cannot starve it. A build holds
+`tactics`, since two builds that time kernels at once would disturb each other's measurements.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ DEFAULT_FOLDER = "/tmp/planforge-locks"  # not $TMPDIR, which differs between us
 
 @contextmanager
 def gpu_turn(gpu: str, access: GpuAccess, reporter: Reporter) -> Iterator[None]:
-    """Wait for a turn on the GPU with this identity, and say so if that takes a wait."""
+    """Hold the locks of the GPU with this identity. Any wait for them is reported."""
 
     @contextmanager
     def holding(name: str, mode: int, obstacle: str) -> Iterator[None]:

@@ -1,6 +1,6 @@
-"""The worker: serves one envelope over stdin and stdout, as `wire` lays out.
+"""The worker process, which serves one request over stdin and stdout in the protocol of `wire`.
 
-This process runs no native code. It moves files, beats, and ends the job's process when the caller goes.
+It runs no native code. It transfers files, sends heartbeats, and kills its child when the caller goes.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGALRM)
 
 
 class CallerGone(BaseException):
-    """Raised in the main thread, wherever it waits, when nobody wants the answer any more."""
+    """Raised in the main thread when the caller disconnects, or the worker is told to stop."""
 
 
 class Caller:
@@ -58,7 +58,7 @@ class Caller:
                 message = wire.unpack(sys.stdin.buffer)
                 if isinstance(message, wire.Envelope):
                     silence_timeout = message.silence_timeout
-                # A pulled cable closes nothing: only the silence tells.
+                # A lost network closes no pipe, so give up when heartbeats stop arriving.
                 signal.setitimer(signal.ITIMER_REAL, silence_timeout)
                 if not isinstance(message, wire.Heartbeat):
                     self._inbox.put(message)
@@ -115,7 +115,7 @@ def _serve_from_cache(envelope: wire.Envelope, caller: Caller, child: Child, cac
     files = {file.digest: file for file in codec.find(outcome, wire.File)}
     while isinstance(want := caller.receive(), wire.Want):
         transfer.give(caller, cache.path(files[want.digest]), files[want.digest], want.offset)
-    cache.release()  # not after a drop, when the next try needs what is there
+    cache.release()  # skipped if the connection drops, since the retry needs these files
 
 
 def _run_on_copies(envelope: wire.Envelope, caller: Caller, child: Child, cache: Cache) -> object:

@@ -26,7 +26,7 @@ def partial_name(file: File) -> str:
 
 
 def give(channel: Channel, path: Path, file: File, offset: int, reporter: Reporter = SILENT) -> None:
-    """Answer a `Want`."""
+    """Send a file from `offset` on, in answer to a `Want`."""
     with path.open("rb") as source:
         source.seek(offset)
         while offset < file.size:
@@ -39,7 +39,7 @@ def give(channel: Channel, path: Path, file: File, offset: int, reporter: Report
 
 
 def take(channel: Channel, file: File, path: Path, reporter: Reporter = SILENT) -> None:
-    """Make `path` hold the other side's file, going on from whatever an earlier try left beside it."""
+    """Receive a file into `path`, resuming from any partial file that an earlier attempt left."""
     partial = path.with_name(partial_name(file))
     for _ in range(2):  # what the earlier try left may be damaged, say by a power cut
         _append_rest(channel, file, partial, reporter)

@@ -3,10 +3,10 @@
 A message is one line of JSON. A line that is just a number announces that many raw bytes of a file.
 
     caller                          worker
-    Order                     ->
+    Envelope                  ->
                               <-    Want, for each file that its cache lacks
     bytes ...                 ->
-                              <-    Started, Log, Progress ..., then Done, Failed or Died
+                              <-    Started, LogRecord, Progress ..., then Done, Failed or Died
     Want, for each reply file ->
                               <-    bytes ...
     Bye                       ->
@@ -29,7 +29,7 @@ HEARTBEAT_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class File:
-    """Stands for a `Path` between machines."""
+    """Replaces a `Path` in a message between machines."""
 
     name: str
     digest: str
@@ -38,7 +38,7 @@ class File:
 
 @dataclass(frozen=True)
 class Envelope:
-    """A request and how to run it. Given a `Done` instead, the worker only hands over its files again."""
+    """A request and how to run it. With a `Done` as `request`, the worker only resends its files."""
 
     request: Any
     runtime: str
@@ -56,7 +56,7 @@ class Want:
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """Still here."""
+    """Sent regularly, so that each side can tell a slow peer from a lost one."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Done:
 
 @dataclass(frozen=True)
 class Failed:
-    """An error, as the nearest class in `errors`."""
+    """An exception, named by its nearest base class in `runtime.errors`."""
 
     kind: str
     message: str
@@ -115,11 +115,11 @@ class Died:
 
 @dataclass(frozen=True)
 class Bye:
-    """The caller has all that it wants."""
+    """The caller has fetched all files, and the worker may exit."""
 
 
 class Channel(Protocol):
-    """One end of the conversation. `receive` never returns a Heartbeat."""
+    """One end of the connection. `receive` skips heartbeats."""
 
     def send(self, message: object) -> None: ...
 
