@@ -3,6 +3,7 @@ import functools
 import gc
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ import planforge  # noqa: F401  it turns ONNX Runtime's telemetry off, before an
 from planforge.planning.interrupts import heed_interrupts
 from tests.support.programs import find_program
 from tests.support.warm.databases import remember_set_up
+
+IN_MEMORY = "/dev/shm"
 
 
 @functools.cache
@@ -21,7 +24,18 @@ def has_gpu():
         return False
 
 
+def has_room(folder):
+    """Whether it can hold the tests' files, some of which are programs."""
+    if not os.access(folder, os.W_OK):
+        return False
+    found = os.statvfs(folder)
+    return found.f_bavail * found.f_frsize > 4 << 30 and not found.f_flag & os.ST_NOEXEC
+
+
 def pytest_configure():
+    # The store and Dagster's databases wait for the disk after every write. Set TMPDIR to test on a disk.
+    if "TMPDIR" not in os.environ and has_room(IN_MEMORY):
+        os.environ["TMPDIR"] = tempfile.tempdir = IN_MEMORY
     # Containers often turn bytecode off, and each of the tests' processes would then compile planforge again.
     sys.dont_write_bytecode = False
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -50,14 +64,14 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _warm_workers():
+def warm_workers():
     if "planforge.targets.pipes" not in sys.modules:  # the runtime's tests must not need the pipeline
-        yield
+        yield None
         return
-    from tests.support.warm.workers import warm_workers
+    from tests.support.warm.workers import serving
 
-    with warm_workers():
-        yield
+    with serving() as workers, workers.in_use():
+        yield workers
 
 
 @pytest.fixture(scope="session")

@@ -1,13 +1,13 @@
 """What gets killed. Each runs in a fork of a process that has already imported it all."""
 
+import inspect
 import os
-from pathlib import Path
 
 from planforge.maintenance.gc import collect
 from planforge.project.loader import load_project
 from planforge.releases.deploy.rollout import DeployRequest, deploy
 from planforge.releases.publish import publish
-from tests.faults.hook import sitecustomize
+from tests.faults import tripwire
 
 
 def build(folder):
@@ -24,14 +24,8 @@ def gc(folder):
     collect(load_project(folder.file))
 
 
-def until_killed(action, folder, counter, point):
-    hook = str(Path(sitecustomize.__file__).parent)
-    os.environ.update(
-        PYTHONPATH=os.pathsep.join(filter(None, [hook, os.environ.get("PYTHONPATH")])),
-        FAULT_COUNTER=str(counter),
-        FAULT_ROOT=str(folder.path),
-        FAULT_AT=str(point),
-        FAULT_VICTIM=str(os.getpid()),
-    )
-    sitecustomize.arm()
-    action(folder)
+def until_killed(action, folder, counter, point, workers):
+    arguments = str(counter), str(folder.path), point, os.getpid()
+    tripwire.arm(*arguments)
+    with workers.in_use(prelude=f"{inspect.getsource(tripwire)}\narm{arguments}"):
+        action(folder)

@@ -15,30 +15,40 @@ from tests.support.projects import classifier_project
 pytestmark = pytest.mark.slow
 
 ENGINE = "net/fp16/desktop"
+LAZILY_IMPORTED = [
+    f"planforge.{name}"
+    for name in (
+        "graph.passes.prepare",
+        "precision.search.fit",
+        "accuracy.judge",
+        "datasets.loader",
+        "calibration.collect",
+    )
+]
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload([actions.__name__, "tests.support.projects"])
+FORKS.set_forkserver_preload([__name__, "tests.support.warm.workers", *LAZILY_IMPORTED])
 
 
-def run_until(action, folder, point):
+def run_until(action, folder, point, workers):
     """The exit code, and how many changes to files were reached."""
     counter = folder.path.with_name("counter")
     counter.write_bytes(b"")
-    process = FORKS.Process(target=actions.until_killed, args=(action, folder, counter, point))
+    process = FORKS.Process(target=actions.until_killed, args=(action, folder, counter, point, workers))
     process.start()
     process.join()
     return process.exitcode, counter.stat().st_size
 
 
-def killed_at_seeded_points(action, folder, count):
+def killed_at_seeded_points(action, folder, count, workers):
     """Each time, put the folder back as it was, and kill the action somewhere else in it."""
     saved = shutil.copytree(folder.path, folder.path.with_name("saved"), symlinks=True)
-    status, changes = run_until(action, folder, point=0)
+    status, changes = run_until(action, folder, 0, workers)
     assert status == 0
     killed = 0
     for point in random.Random(8).sample(range(1, changes + 1), changes):
         shutil.rmtree(folder.path)
         shutil.copytree(saved, folder.path, symlinks=True)
-        status, reached = run_until(action, folder, point)
+        status, reached = run_until(action, folder, point, workers)
         if status == 0 and reached < point:  # how many digests are worth remembering depends on the clock
             continue
         assert (status, reached) == (-signal.SIGKILL, point)
@@ -74,10 +84,10 @@ def shipped(tmp_path):
     return folder
 
 
-def test_a_killed_build_keeps_the_last_engine(shipped):
+def test_a_killed_build_keeps_the_last_engine(shipped, warm_workers):
     old = live(shipped)
     shipped.write_model(models.classifier(seed=1))
-    for point in killed_at_seeded_points(actions.build, shipped, 45):
+    for point in killed_at_seeded_points(actions.build, shipped, 45, warm_workers):
         store = shipped.planner().store
         assert store.holds(old), point
         assert store.holds(shipped.statuses()[ENGINE].engine.outputs["engine"]), point
@@ -87,10 +97,10 @@ def test_a_killed_build_keeps_the_last_engine(shipped):
         assert status.engine.outputs["engine"] != old
 
 
-def test_a_killed_deployment_leaves_a_whole_release_live(shipped):
+def test_a_killed_deployment_leaves_a_whole_release_live(shipped, warm_workers):
     old, new = live(shipped), retrain(shipped, 1)
     seen = set()
-    for point in killed_at_seeded_points(actions.release_and_deploy, shipped, 35):
+    for point in killed_at_seeded_points(actions.release_and_deploy, shipped, 35, warm_workers):
         seen.add(live(shipped))
         assert audit(shipped) == [{old: "stale", new: "current"}[live(shipped)]], point
         actions.release_and_deploy(shipped)
@@ -98,10 +108,10 @@ def test_a_killed_deployment_leaves_a_whole_release_live(shipped):
     assert seen == {old, new}
 
 
-def test_a_killed_collection_keeps_all_that_is_needed(shipped):
+def test_a_killed_collection_keeps_all_that_is_needed(shipped, warm_workers):
     unneeded = [retrain(shipped, seed) for seed in range(1, 7)]
     current = retrain(shipped, 7)
-    for point in killed_at_seeded_points(actions.gc, shipped, 20):
+    for point in killed_at_seeded_points(actions.gc, shipped, 20, warm_workers):
         assert shipped.statuses()[ENGINE].due == [], point
         actions.gc(shipped)
         store = shipped.planner().store

@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -23,24 +24,37 @@ SERVER = Path(__file__).with_name("server.py")
 READ_AT_START = ("PYTHON", "LD_", "CUDA_")
 
 
+@dataclass(frozen=True)
+class WarmWorkers:
+    """A connection to the server. `multiprocessing` can hand it to another process."""
+
+    requests: socket.socket
+    environment: dict[str, str]
+
+    def in_use(self, prelude=""):
+        """Within the block, workers are forked, and run the statements of `prelude` first.
+
+        One whose interpreter or start-up variables differ from the server's is started as usual.
+        """
+
+        def start(arguments, env, **options):
+            if arguments[:2] == [sys.executable, "-c"] and _start_up(env) == _start_up(self.environment):
+                return Forked(self.requests, f"{prelude}\n{arguments[2]}", env, options["stderr"])
+            return subprocess.Popen(arguments, env=env, **options)
+
+        return mock.patch.object(pipes, "subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": start}))
+
+
 @contextmanager
-def warm_workers():
-    """A worker whose interpreter or start-up variables differ from the server's is started as usual."""
+def serving():
     environment = local_environment(Connection())
     requests, its_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
-
-    def start(arguments, env, **options):
-        if arguments[:2] == [sys.executable, "-c"] and _start_up(env) == _start_up(environment):
-            return Forked(requests, arguments[2], env, options["stderr"])
-        return subprocess.Popen(arguments, env=env, **options)
-
-    replaced = SimpleNamespace(**{**vars(subprocess), "Popen": start})
     with its_end:
         server = subprocess.Popen(
             [sys.executable, "-P", SERVER], stdin=its_end, env=environment, start_new_session=True
         )
-    with server, requests, mock.patch.object(pipes, "subprocess", replaced):
-        yield
+    with server, requests:
+        yield WarmWorkers(requests, environment)
 
 
 def start_cold(monkeypatch):

@@ -1,6 +1,6 @@
 """Counts changes to files under a folder, across processes, and kills them all just before a chosen one.
 
-Python imports a module of this name at start-up, which is how it gets into workers.
+Each worker runs this file's text, and `arm`, before its own program.
 """
 
 import os
@@ -10,9 +10,8 @@ import sys
 _CHANGES = {"os.rename", "os.remove", "os.symlink", "os.link", "os.mkdir", "os.rmdir", "os.chmod", "open"}
 
 
-def arm():
-    counter = os.open(os.environ["FAULT_COUNTER"], os.O_WRONLY | os.O_APPEND)
-    root, fatal, victim = (os.environ[f"FAULT_{name}"] for name in ("ROOT", "AT", "VICTIM"))
+def arm(counter_file, root, fatal, victim):
+    counter = os.open(counter_file, os.O_WRONLY | os.O_APPEND)
 
     def watch(event, arguments):
         if event not in _CHANGES or not any(str(each).startswith(root) for each in arguments[:2]):
@@ -20,12 +19,8 @@ def arm():
         if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
             return
         os.write(counter, b".")
-        if os.fstat(counter).st_size == int(fatal):
-            os.kill(int(victim), signal.SIGKILL)
+        if os.fstat(counter).st_size == fatal:
+            os.kill(victim, signal.SIGKILL)
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(watch)
-
-
-if __name__ == "sitecustomize":
-    arm()
