@@ -23,12 +23,7 @@ from planforge.runtime.files import expanded
 class Settings(BaseModel):
     """A frozen section that refuses unknown keys. A field's docstring is its help in the JSON Schema."""
 
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        coerce_numbers_to_str=True,
-        defer_build=True,
-    )
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -56,7 +51,7 @@ def _bytes(value: Any) -> Any:
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", value.strip().lower())
     if not match:
         raise ValueError(f"{value!r} is not a size; write it like 512MiB or 4GiB")
-    # GB counts as GiB, as it does for trtexec and for whoever reads a GPU's memory off its box.
+    # GB counts as GiB, as it does in trtexec and in GPU specifications.
     return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
 
 
@@ -67,11 +62,8 @@ def _whole(value: Any) -> Any:
 
 
 def _dimensions(value: Any) -> Any:
-    return (
-        re.split(r"\s*[xX,\N{MULTIPLICATION SIGN}]\s*", value.strip("() "))
-        if isinstance(value, str)
-        else value
-    )
+    separator = r"\s*[xX,\N{MULTIPLICATION SIGN}]\s*"
+    return re.split(separator, value.strip("() ")) if isinstance(value, str) else value
 
 
 def _beside_project(path: Path, info: ValidationInfo) -> Path:
@@ -91,7 +83,7 @@ def _name(value: str) -> str:
 
 
 def hint(wrong: str, choices: Collection[str]) -> str:
-    """The nearest right word if there is one, else all of them."""
+    """Suggests the choice closest to a misspelt name, or lists the choices if none is close."""
     by_case = {choice.lower(): choice for choice in choices}
     for nearest in get_close_matches(wrong.lower(), by_case, n=1):
         return f"did you mean {by_case[nearest]!r}?"
@@ -114,8 +106,14 @@ def _declared(what: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _also(convert: Callable[[Any], Any], written_as: Any) -> BeforeValidator:
-    return BeforeValidator(convert, json_schema_input_type=written_as)
+def also_written_as(form: Any, convert: Callable[[Any], Any]) -> BeforeValidator:
+    """Annotates a value that has other spellings. `form` is all of them, for the JSON Schema."""
+    return BeforeValidator(convert, json_schema_input_type=form)
+
+
+def short_for(key: str, section: type[Settings], form: Any = str) -> BeforeValidator:
+    """Annotates a section that may be written as the value of its `key` alone."""
+    return also_written_as(section | form, lambda value: {key: value} if isinstance(value, form) else value)
 
 
 AnyCase = BeforeValidator(_lowered)
@@ -125,9 +123,9 @@ OneOrMore = _OneOrMore(_listed)
 
 Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
 Least = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
-Size = Annotated[int, Field(gt=0), _also(_bytes, int | str)]
-Dimensions = Annotated[tuple[Count, ...], _also(_dimensions, list[int] | str)]
-LeastDimensions = Annotated[tuple[Least, ...], _also(_dimensions, list[int] | str)]
+Size = Annotated[int, Field(gt=0), also_written_as(int | str, _bytes)]
+Dimensions = Annotated[tuple[Count, ...], also_written_as(list[int] | str, _dimensions)]
+LeastDimensions = Annotated[tuple[Least, ...], also_written_as(list[int] | str, _dimensions)]
 LocalPath = Annotated[Path, AfterValidator(_beside_project)]
 Name = Annotated[str, AfterValidator(_name)]
 DatasetName = Annotated[str, _declared("dataset")]

@@ -41,12 +41,12 @@ def test_links_are_followed_but_no_folder_is_visited_twice(tmp_path):
 def test_samples_are_spread_across_the_tree(tmp_path):
     tree(tmp_path, *(f"{camera}/{frame:03}.jpg" for camera in "abc" for frame in range(200)))
     assert len(listed(tmp_path)) == 500
-    assert Counter(sample.label for sample in listed(tmp_path, samples=30)) == {"a": 10, "b": 10, "c": 10}
+    assert Counter(sample.class_index for sample in listed(tmp_path, samples=30)) == {0: 10, 1: 10, 2: 10}
 
 
 def test_class_indices_count_unpicked_and_empty_classes(tmp_path):
     tree(tmp_path, "ant/1.jpg", "bee/notes.txt", "cat/1.jpg", "dog/young/1.jpg", "eel/1.jpg")
-    assert [(s.label, s.class_index) for s in listed(tmp_path, samples=2)] == [("ant", 0), ("dog", 3)]
+    assert [sample.class_index for sample in listed(tmp_path, samples=2)] == [0, 3]
 
 
 def test_classes_can_be_put_in_the_models_order(tmp_path):

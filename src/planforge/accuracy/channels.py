@@ -11,13 +11,13 @@ from planforge.accuracy.settings import ChannelGroup, Gates
 from planforge.accuracy.verdict import Metrics
 
 _SLACK_DB = 6.0  # one channel may have twice the error that the gates allow the whole
-_EVIDENCE = 32  # elements; fewer say nothing about a channel
-_GAP = 8  # between the peaks of channels that are in different units
-_QUIET = 0.25  # of its peers' mean power; a quieter channel shares their noise, and is judged at this level
+_MIN_ELEMENTS = 32  # the fewest elements by which a channel is judged
+_GAP = 8  # channels whose peaks differ by this factor are taken to be in different units
+_QUIET = 0.25  # a weak channel is judged as if it had this share of its group's mean power
 
 
 def candidate_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Of two, the shorter one whose size never changes is right: [1, 84, N], but [1, N, 85]."""
+    """The axes that may hold channels. Rank 3 has two, since heads come as [1, 84, N] and as [1, N, 85]."""
     if len(shape) <= 2:
         return (len(shape) - 1,)
     if len(shape) == 3:
@@ -30,7 +30,7 @@ def candidate_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
 def judge_channels(
     output: str, metrics: Metrics, energy: Energy, gates: Gates, named: Mapping[str, ChannelGroup]
 ) -> tuple[Metrics, list[Check]]:
-    """Channels in a user's group answer to that group's gates alone. The rest are grouped by scale."""
+    """Judges the user's groups by their own gates, and the other channels in groups of like magnitude."""
     groups = {name: np.arange(group.channels[0], group.channels[1] + 1) for name, group in named.items()}
     claimed = [channel for members in groups.values() for channel in members]
     bands = [peers for band in _bands(energy) if len(peers := np.setdiff1d(band, claimed))]
@@ -57,18 +57,20 @@ def _bands(energy: Energy) -> list[np.ndarray]:
     order = np.argsort(-energy.peak, kind="stable")
     peaks = energy.peak[order]
     gaps = np.flatnonzero((peaks[:-1] > _GAP * peaks[1:]) & (peaks[:-1] > 1)) + 1
-    # Beside pixels, even faint scores are the answer. Beside logits, a channel so faint is dead.
+    # Small values next to pixel coordinates are scores, which matter. Next to logits they are dead channels.
     faint = min(0.1, 2 / max(peaks[0], 1))
     first, *rest = np.split(order, gaps)
-    alive = [band for band in rest if energy.peak[band[0]] >= faint and energy.count[band].sum() >= _EVIDENCE]
+    alive = [
+        band for band in rest if energy.peak[band[0]] >= faint and energy.count[band].sum() >= _MIN_ELEMENTS
+    ]
     return [np.sort(band) for band in (first, *alive)]
 
 
 def _floors(energy: Energy, peers: np.ndarray) -> np.ndarray | None:
     """The least signal to credit each channel with, or None if `peers` cannot be judged one by one."""
-    if len(peers) < 2 or energy.count[0] < _EVIDENCE:
+    if len(peers) < 2 or energy.count[0] < _MIN_ELEMENTS:
         return None
-    # A sparse channel, such as objectness, is quiet but reaches as high as its peers. It must not vanish.
+    # A sparse channel, such as objectness, has little power but high peaks. If it is zeroed it must fail.
     wiped = (energy.peak > energy.peak[peers].max() / _GAP) & (energy.candidate < 0.01 * energy.signal)
     return np.where(wiped, 0, _QUIET * energy.signal[peers].mean())
 

@@ -18,13 +18,13 @@ def decibels(power: np.ndarray | float, noise: np.ndarray | float) -> np.ndarray
 
 
 def cosine_db(cosine: np.ndarray | float) -> np.ndarray:
-    """A cosine as the SNR that it stands for, so that one margin serves both. It rises with the cosine."""
+    """The SNR that a cosine similarity corresponds to, so that both gates have a margin in decibels."""
     return np.asarray(np.sign(cosine) * decibels(1.0, 1 - np.square(cosine)))
 
 
 @dataclass
 class Energy:
-    """Each field has one entry per channel. The error is the candidate less the reference."""
+    """Sums of reference squared (`signal`), error squared (`noise`) and their product, per channel."""
 
     signal: np.ndarray
     noise: np.ndarray
@@ -56,7 +56,7 @@ class Energy:
         )
 
     def pooled(self, channels: np.ndarray | slice = slice(None)) -> "Energy":
-        """Some channels as one."""
+        """The sums of these channels, merged into a single channel."""
         sums = (
             field[channels].sum(keepdims=True) for field in (self.signal, self.noise, self.cross, self.count)
         )

@@ -11,7 +11,7 @@ from planforge.runtime.errors import InputError
 
 
 class Scorer:
-    """The mean of what the function returns."""
+    """Calls the user's function on each sample, and averages what it returns."""
 
     def __init__(self, function: Function) -> None:
         self.label = f"{function.file.name}:{function.name}"
@@ -21,7 +21,7 @@ class Scorer:
             )
         forget_modules_beside(function.file)
         try:
-            # Unlike an import, this never takes stale bytecode for the file that was hashed.
+            # runpy reads the source. An import might use bytecode from before an edit.
             with importing_beside(function.file):
                 call = runpy.run_path(str(function.file)).get(function.name)
         except (Exception, SystemExit) as error:
@@ -31,8 +31,7 @@ class Scorer:
                 f"{function.file} has no function {function.name}. Define it, taking (reference, candidate)."
             )
         self._call, self._file = call, function.file
-        self._sum = 0.0
-        self._count = 0
+        self._scores: list[float] = []
 
     def add(self, reference: np.ndarray, candidate: np.ndarray) -> None:
         try:
@@ -45,10 +44,10 @@ class Scorer:
             raise InputError(
                 f"{self.label} returned {type(score).__name__}. It must return a bool or a number."
             )
-        self._sum += float(score)
-        self._count += 1
+        self._scores.append(float(score))
 
     @property
     def mean(self) -> float | None:
-        """None if there is no finite one."""
-        return self._sum / self._count if self._count and math.isfinite(self._sum) else None
+        """None if there was no sample, or a score was not finite."""
+        total = sum(self._scores)
+        return total / len(self._scores) if self._scores and math.isfinite(total) else None

@@ -1,4 +1,4 @@
-"""Holding figures against their limits. Every result is in decibels, so that the worst can be found."""
+"""Checking figures against their limits. Each check gives a margin in decibels, so any two compare."""
 
 import math
 from dataclasses import dataclass
@@ -7,15 +7,15 @@ from typing import Literal
 from planforge.accuracy.energy import MAX_DB, Energy, cosine_db, decibels
 from planforge.accuracy.settings import Gates
 
-_CHANCE = 3.0  # standard deviations
+_CHANCE = 3.0  # standard deviations by which a count of misses may exceed its expected value
 
 
 @dataclass(frozen=True)
 class Check:
     margin: float
-    """Negative for a failure."""
+    """Decibels inside the limit. Negative for a failure."""
     failure: str
-    """What to say if it is one."""
+    """The message to show if the margin is negative."""
     kind: Literal["noise", "error", "count"] = "count"
 
 
@@ -24,7 +24,7 @@ def broken(failure: str) -> Check:
 
 
 def check_noise(what: str, gates: Gates, cosine: float, snr_db: float, slack_db: float = 0.0) -> list[Check]:
-    """With `slack_db`, the limits are that much wider, but never so wide that a zeroed tensor passes."""
+    """Checks cosine and SNR. `slack_db` loosens both, but never so far that an all-zero tensor passes."""
     checks = []
     if gates.min_cosine is not None:
         limit = _widened(float(cosine_db(gates.min_cosine)), slack_db)
@@ -51,7 +51,7 @@ def check_error(what: str, gates: Gates, error: float) -> list[Check]:
 
 
 def check_misses(failure: str, misses: float, total: int, share: float, by_chance: bool) -> Check:
-    """At most `share` of the total may miss; `by_chance`, also as many more as a sample this small might."""
+    """At most `share` of the total may miss. `by_chance` adds the sampling error of so few samples."""
     allowed = share * total + 1e-9
     if by_chance:
         allowed += _CHANCE * math.sqrt(total * share * (1 - share))

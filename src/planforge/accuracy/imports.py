@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def modules_beside(file: Path) -> list[Path]:
-    """Those that its `import` statements lead to, directly or not. They belong in a key as it does."""
+    """The modules in a file's folder that it imports, directly or not. Editing one makes a verdict stale."""
     found = [file]
     for path in found:  # grows as it is walked
         for name in _imported(path, file.parent):
@@ -33,7 +33,7 @@ def importing_beside(file: Path) -> Iterator[None]:
 
 
 def forget_modules_beside(file: Path) -> None:
-    """They may have been edited since, or be another folder's under the same names."""
+    """Drops them from Python's caches, which may hold an older version or another folder's namesakes."""
     for module in modules_beside(file):
         parts = module.relative_to(file.parent).with_suffix("").parts
         for depth in range(len(parts)):
@@ -42,7 +42,7 @@ def forget_modules_beside(file: Path) -> None:
 
 
 def _imported(path: Path, home: Path) -> Iterator[str]:
-    with suppress(OSError, SyntaxError, ValueError):  # told when it is loaded
+    with suppress(OSError, SyntaxError, ValueError):  # loading the file reports these
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)

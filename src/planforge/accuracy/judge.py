@@ -1,4 +1,4 @@
-"""Comparing a candidate's outputs with the reference's, one sample at a time, in constant memory."""
+"""Comparing a candidate's outputs with the reference's, one feed at a time, without keeping them."""
 
 from collections.abc import Iterable, Mapping
 
@@ -16,9 +16,9 @@ from planforge.tasks.table import Evaluation
 
 
 class Judge:
-    """Applies the gates that `settings` holds, so give it `settings.with_defaults(...)`.
+    """Applies only the gates that `settings` holds, so fill in its defaults first.
 
-    `unordered` is `graph.ordering.reorderable_outputs(model)`.
+    `unordered` names the outputs whose rows may come in any order, as `reorderable_outputs` finds them.
     """
 
     def __init__(self, settings: AccuracySettings, unordered: Mapping[str, Rows] | None = None) -> None:
@@ -93,7 +93,7 @@ class Judge:
             if pairing is not None:
                 self._outputs[name].count_rows(pairing.rows, pairing.unmatched)
                 self._outputs[name].add(pairing.reference[name], pairing.candidate[name], paired_rows=True)
-            elif len(layout) > 1:  # they do not share their rows after all
+            elif len(layout) > 1:  # their row counts differ, so pair each output by itself
                 self._add_rows(reference, candidate, {name: rows})
             else:
                 self._outputs[name].add(reference[name], candidate[name])
@@ -120,7 +120,7 @@ class Judge:
 
 
 def _assumed_rows(name: str, settings: AccuracySettings, reference: Feed) -> Rows:
-    """For outputs that only the user calls unordered. They reorder together where their rows allow it."""
+    """Guesses the row axis of an output that is `unordered` by its settings rather than by the graph."""
     shape, channel_axis = reference[name].shape, settings.outputs[name].channel_axis
     axes = [axis for axis in range(len(shape)) if channel_axis is None or axis != channel_axis % len(shape)]
     batched = len(axes) > 1 and (len(shape) > 2 or shape[0] == 1)
@@ -128,7 +128,10 @@ def _assumed_rows(name: str, settings: AccuracySettings, reference: Feed) -> Row
 
 
 def _margin(checks: list[Check]) -> float:
-    """Counts move in steps, so they set the margin only when they fail, and then noise breaks their ties."""
+    """The worst margin. Counts of misses move in steps, so they only count once they fail.
+
+    A little of the noise margin is then mixed in, so that a search can rank two candidates with equal counts.
+    """
     smooth = min((check.margin for check in checks if check.kind != "count"), default=None)
     counted = min((check.margin for check in checks if check.kind == "count"), default=MAX_DB)
     if smooth is None:

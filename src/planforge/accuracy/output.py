@@ -23,23 +23,21 @@ class Agreement:
     total: int = 0
     misses: int = 0
     clear_misses: int = 0
-    """Those that were not near-ties in the reference."""
+    """The misses that were not near-ties in the reference."""
 
     def add_equal(self, reference: np.ndarray, candidate: np.ndarray) -> None:
-        misses = int(np.count_nonzero(reference != candidate))
-        self._add(reference.size, misses, misses)
+        self._add(reference != candidate, reference != candidate)
 
     def add_scores(self, reference: np.ndarray, candidate: np.ndarray, axis: int, tie: float) -> None:
-        """A lead of less than `tie` times the spread of its row is a near-tie."""
+        """A near-tie is a lead of less than `tie` standard deviations of the reference's scores."""
         picked = np.take_along_axis(reference, candidate.argmax(axis, keepdims=True), axis)
         lead = reference.max(axis, keepdims=True) - picked
-        clear = lead > tie * reference.std(axis, keepdims=True)
-        self._add(lead.size, int(np.count_nonzero(lead)), int(np.count_nonzero(clear)))
+        self._add(lead != 0, lead > tie * reference.std(axis, keepdims=True))
 
-    def _add(self, total: int, misses: int, clear_misses: int) -> None:
-        self.total += total
-        self.misses += misses
-        self.clear_misses += clear_misses
+    def _add(self, missed: np.ndarray, clearly_missed: np.ndarray) -> None:
+        self.total += missed.size
+        self.misses += int(np.count_nonzero(missed))
+        self.clear_misses += int(np.count_nonzero(clearly_missed))
 
     @property
     def share(self) -> float | None:
@@ -62,7 +60,7 @@ class OutputJudge:
         self._mismatch: str | None = None
 
     def inspect(self, reference: np.ndarray, candidate: np.ndarray) -> None:
-        """Take a sample as it came, before any rows are paired."""
+        """Runs the user's function and counts new inf and NaN values, before any rows are paired."""
         if self._scorer:
             self._scorer.add(reference, candidate)
         if candidate.dtype.kind not in "biu" and not np.isfinite(candidate).all():
@@ -78,7 +76,7 @@ class OutputJudge:
         self._unmatched += unmatched
 
     def add(self, reference: np.ndarray, candidate: np.ndarray, paired_rows: bool = False) -> None:
-        """Take a sample whose elements correspond."""
+        """Compares two arrays element by element."""
         if reference.shape != candidate.shape:
             self.mismatch(f"shape {list(candidate.shape)} is not the reference's {list(reference.shape)}")
         elif reference.size:
@@ -92,20 +90,20 @@ class OutputJudge:
             self._agreement["equal"].add_equal(reference, candidate)
         self._has_number = self._has_number or not np.isnan(reference).all()
         self._lost_infinities += _lost_infinities(reference, candidate)
-        ours, theirs = _finite(reference, candidate)
-        error = theirs - ours
-        # By default only [batch, classes] is taken for class scores: elsewhere the greatest may mean nothing.
+        expected, actual = _finite(reference, candidate)
+        error = actual - expected
+        # By default top-1 agreement applies to [batch, classes] alone. Other shapes may not hold scores.
         ranks = self._gates.min_top1_agreement is not None and not self._by_chance
-        ranks = not self._discrete and (ranks or (ours.ndim == 2 and not paired_rows))
-        for axis in (1,) if paired_rows else self._axes(ours.shape):
-            energy = Energy.of(ours, error, axis)
+        ranks = not self._discrete and (ranks or (expected.ndim == 2 and not paired_rows))
+        for axis in (1,) if paired_rows else self._axes(expected.shape):
+            energy = Energy.of(expected, error, axis)
             if axis not in self._by_axis:
                 self._by_axis[axis] = energy
             elif (earlier := self._by_axis[axis]) is not None:
                 self._by_axis[axis] = earlier + energy if len(earlier) == len(energy) else None
             if ranks and len(energy) > 1:
-                self._agreement[axis].add_scores(ours, theirs, axis, self._tie())
-            self._rank_groups(ours, theirs, axis)
+                self._agreement[axis].add_scores(expected, actual, axis, self._tie())
+            self._rank_groups(expected, actual, axis)
         self._whole = energy.pooled() if self._whole is None else self._whole + energy.pooled()
 
     def _axes(self, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -116,15 +114,15 @@ class OutputJudge:
             )
         return candidate_axes(shape) if axis is None else (axis % len(shape),)
 
-    def _rank_groups(self, ours: np.ndarray, theirs: np.ndarray, axis: int) -> None:
+    def _rank_groups(self, expected: np.ndarray, actual: np.ndarray, axis: int) -> None:
         for name, group in self._own.groups.items():
             first, last = group.channels
-            if group.min_top1_agreement is not None and last < ours.shape[axis]:
-                a, b = (side.take(range(first, last + 1), axis) for side in (ours, theirs))
+            if group.min_top1_agreement is not None and last < expected.shape[axis]:
+                a, b = (side.take(range(first, last + 1), axis) for side in (expected, actual))
                 self._agreement[f"{axis}/{name}"].add_scores(a, b, axis, 0)
 
     def _tie(self) -> float:
-        """The lead that noise at the gates' limit could overturn."""
+        """The lead of the top score, in standard deviations, that noise within the gates could overturn."""
         limits = [self._gates.min_snr_db, self._gates.min_cosine and float(cosine_db(self._gates.min_cosine))]
         return max((3 * 10 ** (-limit / 20) for limit in limits if limit is not None), default=0.0)
 
@@ -157,7 +155,7 @@ class OutputJudge:
         metrics = replace(metrics, max_error=whole.max_error.item(), top1_agreement=agreement.share)
         what = "share of equal values" if self._discrete else "top-1 agreement"
         checks = self._check_share(what, agreement.misses, agreement.total, agreement.clear_misses)
-        if self._discrete:  # the size of a wrong index means nothing, unless the user says so of this output
+        if self._discrete:  # how far off an index is means nothing, so only the output's own gates apply
             return metrics, checks + check_energy(self._name, self._own, whole)
         metrics = replace(metrics, cosine=whole.cosine().item(), snr_db=whole.snr_db().item())
         checks += check_energy(self._name, self._gates, whole)
@@ -211,16 +209,16 @@ class OutputJudge:
 
 
 def _lost_infinities(reference: np.ndarray, candidate: np.ndarray) -> int:
-    """Masked scores must stay masked. FP16's greatest value will do for that."""
+    """Counts infinities, as in masked scores, that became finite. FP16's maximum counts as infinite."""
     infinite = np.isinf(reference)
     kept = candidate[infinite] * np.where(reference[infinite] > 0, 1.0, -1.0) >= np.finfo(np.float16).max
     return int((~kept).sum())
 
 
 def _finite(reference: np.ndarray, candidate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """In FP64, with zeros on both sides where either is inf or NaN. New ones are counted elsewhere."""
-    ours, theirs = reference.astype(np.float64), candidate.astype(np.float64)
+    """In FP64, with zeros on both sides where either is inf or NaN. `inspect` counts those."""
+    expected, actual = reference.astype(np.float64), candidate.astype(np.float64)
     bad = ~(np.isfinite(reference) & np.isfinite(candidate))
     if bad.any():
-        ours[bad] = theirs[bad] = 0
-    return ours, theirs
+        expected[bad] = actual[bad] = 0
+    return expected, actual

@@ -1,4 +1,4 @@
-"""Holding a verdict's figures against gates, without running the engine again."""
+"""Checking a stored verdict's figures against gates, without running the engine again."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +10,10 @@ from planforge.tasks.table import Task
 
 
 def shortfalls(verdict: Verdict, settings: AccuracySettings) -> Iterator[str]:
-    """It keeps too little for single channels, functions, new groups and gates that allow for chance."""
+    """The gates that a verdict misses, as far as its stored figures can tell.
+
+    They cannot tell for single channels, users' functions, new groups, or gates that allow for chance.
+    """
     for name, metrics in verdict.outputs.items():
         own = settings.outputs.get(name, OutputSettings())
         if own.function_only:
@@ -35,7 +38,7 @@ def shortfalls(verdict: Verdict, settings: AccuracySettings) -> Iterator[str]:
 def require_checked(
     verdict: Verdict, settings: AccuracySettings, defaults: DefaultGates, label_problem: str | None
 ) -> Verdict:
-    """The verdict, failed if a gate that the user set had nothing to check. `settings` has its defaults."""
+    """Fails the verdict if a gate that the user set had nothing to check. `settings` includes defaults."""
     task, problem = settings.task, label_problem or verdict.label_problem
     unchecked = [*_unchecked_on_values(verdict, settings, defaults)]
     if settings.gates_on_labels and (why := problem or _why_no_drop(verdict, task)):
@@ -59,25 +62,22 @@ def _unchecked_on_values(
         del chosen["min_snr_db"]
     if "min_top1_agreement" in settings.allow_for_chance:
         del chosen["min_top1_agreement"]
-    for gate in _set(chosen):
+    for gate in _in_force(chosen):
         if not any(_has_figure(metrics, gate, metrics.snr_db) for metrics in verdict.outputs.values()):
             yield f"`{gate}` could not be checked: no output has values that it applies to. Remove the gate"
     for name, metrics in verdict.outputs.items():
         own = settings.outputs.get(name, OutputSettings())
-        for gate in _set({gate: getattr(own, gate) for gate in Gates.model_fields}):
+        for gate in _in_force({gate: getattr(own, gate) for gate in Gates.model_fields}):
             if not _has_figure(metrics, gate, metrics.max_error):
                 yield (
                     f"`{gate}` could not be checked: {name} has no values that it applies to. Remove the gate"
                 )
 
 
-def _set(limits: dict[str, float | None]) -> list[str]:
-    """An agreement of 0 turns that gate off."""
-    return [
-        gate
-        for gate, limit in limits.items()
-        if limit is not None and (gate, limit) != ("min_top1_agreement", 0)
-    ]
+def _in_force(limits: dict[str, float | None]) -> list[str]:
+    """The gates that are in force. An agreement of 0 turns that gate off."""
+    off = ("min_top1_agreement", 0)
+    return [gate for gate, limit in limits.items() if limit is not None and (gate, limit) != off]
 
 
 def _has_figure(metrics: Metrics, gate: str, on_values: float | None) -> bool:

@@ -4,12 +4,13 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from planforge.settings import AnyCase, LocalPath, Settings
+from planforge.settings import AnyCase, LocalPath, Settings, also_written_as, short_for
 from planforge.tasks.table import TASKS, Task
 
 Share = Annotated[float, Field(ge=0, le=1)]
+Index = Annotated[int, Field(ge=0)]
 
 
 class DefaultGates(NamedTuple):
@@ -21,7 +22,7 @@ class DefaultGates(NamedTuple):
 
 
 class Gates(Settings):
-    """Limits on how far an output may stray from the reference. One left out is inherited."""
+    """Limits on how far an output may differ from the reference. Unset ones come from the section above."""
 
     min_cosine: Annotated[float, Field(ge=-1, le=1)] | None = None
     """Least cosine similarity with the reference."""
@@ -30,10 +31,10 @@ class Gates(Settings):
     max_error: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     """Largest absolute difference in any element."""
     min_top1_agreement: Share | None = None
-    """Least share of rows whose greatest channel, or of integer elements whose value, is the reference's."""
+    """Least share of rows that pick the reference's class. For integer outputs, of equal elements."""
 
     def over(self, inherited: "Gates") -> Self:
-        """Fill in what is left out. Cosine and SNR measure much the same, so either replaces both."""
+        """Takes unset gates from `inherited`. Setting cosine or SNR stops both from being inherited."""
         names = set(Gates.model_fields)
         if self.min_cosine is not None or self.min_snr_db is not None:
             names -= {"min_cosine", "min_snr_db"}
@@ -51,15 +52,10 @@ def _span(value: Any) -> Any:
     return value
 
 
-Index = Annotated[int, Field(ge=0)]
-
-
 class ChannelGroup(Gates):
     """Channels of an output that are judged together, such as a detector's boxes."""
 
-    channels: Annotated[
-        tuple[Index, Index], BeforeValidator(_span, json_schema_input_type=int | str | tuple[int, int])
-    ]
+    channels: Annotated[tuple[Index, Index], also_written_as(int | str | tuple[int, int], _span)]
     """The first and the last channel, counted from 0: `4` or `5-84`."""
 
     @model_validator(mode="after")
@@ -67,10 +63,6 @@ class ChannelGroup(Gates):
         if self.channels[0] > self.channels[1]:
             raise ValueError("the first channel comes after the last; write the range like 5-84")
         return self
-
-
-def _group(value: Any) -> Any:
-    return {"channels": value} if isinstance(value, int | str) else value
 
 
 class Function(Settings):
@@ -91,20 +83,19 @@ def _function(value: Any) -> Any:
     return {"file": file, "name": name}
 
 
+_Group = Annotated[ChannelGroup, short_for("channels", ChannelGroup, int | str)]
+
+
 class OutputSettings(Gates):
     """How one output is judged."""
 
-    groups: dict[
-        str, Annotated[ChannelGroup, BeforeValidator(_group, json_schema_input_type=ChannelGroup | int | str)]
-    ] = Field(default_factory=dict)
+    groups: dict[str, _Group] = Field(default_factory=dict)
     """Named ranges of channels, each held to the gates by itself: `{boxes: 0-3, scores: 4-83}`."""
     channel_axis: int | None = None
     """The axis that holds the channels. By default it follows from the shape."""
     unordered: bool | None = None
     """Whether rows may come in any order. By default, those that come from top-k or NMS may."""
-    function: (
-        Annotated[Function, BeforeValidator(_function, json_schema_input_type=Function | str)] | None
-    ) = None
+    function: Annotated[Function, also_written_as(Function | str, _function)] | None = None
     """`file.py:name`, called with each sample's reference and candidate. It returns a bool or a score."""
     min_score: Annotated[float, Field(allow_inf_nan=False)] = 1.0
     """Least mean of what `function` returns, with True as 1."""
@@ -125,11 +116,11 @@ class AccuracySettings(Gates):
     max_top1_drop: Share | None = None
     """With labelled data, how far top-1 accuracy may fall below the reference's: 0.01 is one point."""
     allow_for_chance: tuple[Literal["min_top1_agreement", "max_top1_drop"], ...] = ()
-    """Gates that forgive near-ties and what a small sample explains. Those left at their default do."""
+    """Gates that forgive near-ties and sampling error. Gates left at their default always do."""
     outputs: dict[str, OutputSettings] = Field(default_factory=dict)
     """Settings for single outputs, by name."""
     fallback: Annotated[Literal["auto", "none"], AnyCase] = "auto"
-    """`auto` lifts layers to a higher precision until the budget is met."""
+    """`auto` moves layers to a higher precision until the budget is met."""
     headroom_db: Annotated[float, Field(ge=0, le=100)] | None = None
     """How far inside the budget `fallback: auto` aims. Default: 1, and more for INT8 on few samples."""
 
@@ -141,7 +132,7 @@ class AccuracySettings(Gates):
         return self.over(Gates(min_snr_db=snr_db)).model_copy(update={**unset, "allow_for_chance": lenient})
 
     def agrees_by_chance(self, output: OutputSettings) -> bool:
-        """Whether that output's top-1 agreement allows for chance. A limit of its own is exact."""
+        """Whether an output's top-1 agreement allows for chance. A limit set on the output never does."""
         return output.min_top1_agreement is None and "min_top1_agreement" in self.allow_for_chance
 
     @property
@@ -160,5 +151,5 @@ class AccuracySettings(Gates):
         return self.max_drop is not None and self.task.gate not in self.allow_for_chance
 
     def files(self) -> list[Path]:
-        """The user's code, whose contents belong in a key."""
+        """The files of the user's functions. A change to one makes the verdict stale."""
         return [output.function.file for _, output in sorted(self.outputs.items()) if output.function]

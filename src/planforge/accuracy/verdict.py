@@ -27,7 +27,7 @@ class Metrics(Figures):
     score: float | None = None
     """The mean of what the user's function returned."""
     groups: dict[str, Figures] = field(default_factory=dict)
-    """The user's channel groups, or else those that differ in scale."""
+    """By channel group: those that the user named, and the rest grouped by magnitude."""
     worst_channel: int | None = None
     worst_channel_snr_db: float | None = None
 
@@ -39,9 +39,9 @@ class Verdict:
     outputs: dict[str, Metrics]
     samples: int
     margin: float
-    """Decibels between the worst gate and its limit: 0 or more passes, and 6 more is half the error."""
+    """Decibels by which the worst gate is met. 0 or more passes, and each 6 dB halves the error."""
     noise: float = 0.0
-    """The worst ratio of noise power to what a cosine or SNR gate allows. It adds up over layers."""
+    """Noise power as a multiple of what the worst cosine or SNR gate allows. Layers' shares add up."""
     cosine: float | None = None
     """The worst of any output or group, as are the next two."""
     snr_db: float | None = None

@@ -87,7 +87,7 @@ class ArrayReader(Reader):
 def read_arrays(
     path: str, ranks: Mapping[str, int], required: Sequence[str] = (), row: int | None = None
 ) -> Feed:
-    """Those of the arrays named in `ranks` that the file has, such as a model's expected outputs."""
+    """Reads whichever arrays named in `ranks` the file has, such as a model's expected outputs."""
     try:
         arrays = _read(path, list(ranks), required)
     except BrokenSample as why:
@@ -115,7 +115,13 @@ def _read(path: str, names: Sequence[str], required: Sequence[str]) -> Feed:
                 _require_numbers(Path(path).name, _header(file)[1])
             return _named({UNNAMED: np.load(path, "r")}, names, required)
         with zipfile.ZipFile(path) as archive:
-            members = _members(archive, names, required)
+            found = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+            members = _named(found, names, required)
+            if (size := sum(member.file_size for member in members.values())) > MAX_UNPACKED_BYTES:
+                raise InputError(
+                    f"it unpacks to {size:,} bytes, above the limit of {MAX_UNPACKED_BYTES >> 30} GiB; "
+                    "split it into a file per sample"
+                )
             return {name: _unpack(archive, member) for name, member in members.items()}
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
@@ -135,20 +141,6 @@ def _named(found: Mapping[str, Entry], names: Sequence[str], required: Sequence[
             f"save each under the model's name for it, as in np.savez(path, **{{{lacking[0]!r}: array}})"
         )
     return entries
-
-
-def _members(
-    archive: zipfile.ZipFile, names: Sequence[str], required: Sequence[str]
-) -> dict[str, zipfile.ZipInfo]:
-    members = _named(
-        {member.filename.removesuffix(".npy"): member for member in archive.infolist()}, names, required
-    )
-    if (size := sum(member.file_size for member in members.values())) > MAX_UNPACKED_BYTES:
-        raise InputError(
-            f"it unpacks to {size:,} bytes, above the limit of {MAX_UNPACKED_BYTES >> 30} GiB; "
-            "split it into a file per sample"
-        )
-    return members
 
 
 def _header(file: IO[bytes]) -> tuple[Shape, np.dtype[Any]]:

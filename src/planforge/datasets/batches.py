@@ -25,14 +25,13 @@ def least_batch(inputs: Sequence[Input]) -> int:
 
 
 def fit_lengths(arrays: Feed, inputs: Sequence[Input]) -> Feed:
-    """Cut or pad token sequences into range, as a tokenizer would. Zeros keep a mask true to its ids."""
+    """Cut or pad token sequences into range, as a tokenizer would. Zero padding suits masks too."""
     fitted = dict(arrays)
     for target in _fed(arrays, inputs):
         array = arrays[target.name]
         if _is_sequence(array) and len(target.range.min) == 2:
-            fitted[target.name] = _of_length(
-                array, min(max(array.shape[1], target.range.min[1]), target.range.max[1])
-            )
+            length = min(max(array.shape[1], target.range.min[1]), target.range.max[1])
+            fitted[target.name] = _of_length(array, length)
     return fitted
 
 
@@ -55,7 +54,7 @@ def into_rows(arrays: Feed, inputs: Sequence[Input], sample: Sample) -> list[Bat
 
 
 def gather(pieces: Iterable[Batch], inputs: Sequence[Input]) -> Iterator[Batch]:
-    """Join single rows into the least batch. The last one is filled with repeated rows."""
+    """Joins single rows into the smallest batch allowed. The last one is filled with repeated rows."""
     size = least_batch(inputs)
     rows: list[Batch] = []
     for piece in pieces:
@@ -67,9 +66,8 @@ def gather(pieces: Iterable[Batch], inputs: Sequence[Input]) -> Iterator[Batch]:
             yield _joined(rows)
             rows = []
     if rows:
-        yield _joined(
-            rows + [Batch(rows[row % len(rows)].arrays, (None,)) for row in range(size - len(rows))]
-        )
+        filler = [Batch(rows[row % len(rows)].arrays, (None,)) for row in range(size - len(rows))]
+        yield _joined(rows + filler)
 
 
 def _fits(arrays: Feed, inputs: Sequence[Input]) -> bool:
@@ -77,7 +75,7 @@ def _fits(arrays: Feed, inputs: Sequence[Input]) -> bool:
 
 
 def _fed(arrays: Feed, inputs: Sequence[Input]) -> list[Input]:
-    """The others are constants, which join a batch once it is whole."""
+    """The inputs that the sample has arrays for. The loader adds constant inputs after batching."""
     return [target for target in inputs if target.name in arrays]
 
 

@@ -1,4 +1,4 @@
-"""Made-up inputs for a model with no data. They can show that a conversion is broken, never calibrate."""
+"""Generated inputs for a model with no dataset. They can reveal a broken conversion, but not calibrate."""
 
 import math
 from collections.abc import Sequence
@@ -20,18 +20,16 @@ _FAR, _SMALL = 16, 8192
 
 
 def generate(inputs: Sequence[Input], count: int, seed: int = 0) -> list[Feed]:
-    """`count` feeds: the second at the least shapes, the third at the greatest, the rest at the best.
+    """`count` feeds: the second at the min shapes, the third at max, and the rest at opt.
 
-    Where the greatest is far above the best, the third has all but the batch at its greatest, and the fourth
-    the batch alone. Both at once would take gigabytes of activations.
+    Where max is far above opt, the third has all dimensions but the batch at max, and the fourth has only
+    the batch at max. Both at once would take gigabytes of activations.
     """
     random = np.random.default_rng(seed)
     corners = {1: (inputs, "min"), 2: (inputs, "max")}
     if any(math.prod(each.range.max) > max(_FAR * math.prod(each.range.opt), _SMALL) for each in inputs):
-        corners |= {
-            2: (_greatest_in(inputs, batch=False), "max"),
-            3: (_greatest_in(inputs, batch=True), "max"),
-        }
+        corners[2] = _greatest_in(inputs, batch=False), "max"
+        corners[3] = _greatest_in(inputs, batch=True), "max"
     return [_feed(*corners.get(index, (inputs, "opt")), random) for index in range(count)]
 
 
@@ -52,9 +50,8 @@ def _feed(inputs: Sequence[Input], end: str, random: np.random.Generator) -> Fee
         require_holdable(target.name, shape)
         if target.role == "given":
             given: Any = getattr(target.range.values, end, None) or target.value
-            values = np.resize(
-                _size_of_picture(inputs, end, given) if isinstance(given, str) else given, shape
-            )
+            given = _size_of_picture(inputs, end, given) if isinstance(given, str) else given
+            values = np.resize(given, shape)
         else:
             values = _values(target, shape, random)
         feed[target.name] = np.asarray(values, target.dtype)
@@ -75,9 +72,8 @@ def _values(target: Input, shape: Shape, random: np.random.Generator) -> NDArray
         case "mask":
             return _mask(shape)
         case "picture":
-            return Preprocessor.for_input(target).normalisation.apply(
-                random.integers(0, 256, shape, np.uint8)
-            )
+            pixels = random.integers(0, 256, shape, np.uint8)
+            return Preprocessor.for_input(target).normalisation.apply(pixels)
         case "floats":
             return random.standard_normal(shape, np.float32)
         case "positions" if shape:

@@ -77,9 +77,8 @@ class PictureReader(Reader):
             except BrokenSample as why:
                 raise BrokenSample(why if only else f"for {name}, {why}") from None
             arrays[name] = preprocessor.fitted(picture)
-            if picture.dtype != np.uint8 and (
-                picture.dtype != np.uint16 or preprocessor.settings.scale != 255
-            ):
+            is_rescaled = picture.dtype == np.uint16 and preprocessor.settings.scale == 255
+            if picture.dtype != np.uint8 and not is_rescaled:
                 self._deep[sample.name] = f"{picture.min():g} to {picture.max():g}"
         for each in (each for each in self.inputs if isinstance(each.value, str)):
             size = picture.shape[1::-1] if each.value == "image_size" else picture.shape[:2]
@@ -100,7 +99,7 @@ class Preprocessor:
 
     settings: ImageSettings
     shape: tuple[int, ...]
-    """Of one picture: the input's best shape, with a batch of one if it has a batch."""
+    """The shape of one picture: the input's opt shape, with a batch size of one."""
     normalisation: Normalisation
 
     @classmethod
@@ -112,21 +111,20 @@ class Preprocessor:
                 "give it a dataset of .npz files"
             )
         settings = target.image or ImageSettings()
-        return cls(
-            settings, (1, *best[1:]) if len(best) == 4 else best, _normalisation(target, axis, settings)
-        )
+        shape = (1, *best[1:]) if len(best) == 4 else best
+        return cls(settings, shape, _normalisation(target, axis, settings))
 
     def fitted(self, picture: Picture) -> Picture:
-        """What `decode` gave, at the input's size and layout. It is not yet normalised."""
+        """Brings a decoded picture to the input's size, colours and layout, without normalising it."""
         axis = self.normalisation.axis
         height, width = self.shape[-2:] if axis == -3 else self.shape[-3:-1]
-        picture = self._coloured(self._resized(self._levelled(picture), width, height))
+        picture = self._coloured(self._resized(self._in_8_bit_range(picture), width, height))
         if axis == -3:
             picture = picture.transpose(2, 0, 1)
         return np.ascontiguousarray(picture).reshape(self.shape)
 
-    def _levelled(self, picture: Picture) -> Picture:
-        """The default scale says "the full range", so there 16 bits become 8 bits and a fraction."""
+    def _in_8_bit_range(self, picture: Picture) -> Picture:
+        """At the default `scale` of 255, maps 16-bit pixels to 0-255, as floats if the low bits matter."""
         dtype = np.dtype(self.normalisation.dtype)
         if picture.dtype == np.uint16 and (self.settings.scale == 255 or dtype == np.uint8):
             high = (picture >> 8).astype(np.uint8)
@@ -146,9 +144,7 @@ class Preprocessor:
         rows, columns = picture.shape[:2]
         if self.settings.resize == "crop":
             zoom = max(width / columns, height / rows) / self.settings.crop_fraction
-            return self._stretched(
-                picture[_middle(rows, height / zoom), _middle(columns, width / zoom)], width, height
-            )
+            picture = picture[_middle(rows, height / zoom), _middle(columns, width / zoom)]
         if self.settings.resize == "letterbox":
             zoom = min(width / columns, height / rows)
             canvas = np.full((height, width, 3), self.settings.pad, picture.dtype)
@@ -158,9 +154,8 @@ class Preprocessor:
         return self._stretched(picture, width, height)
 
     def _stretched(self, picture: Picture, width: int, height: int) -> Picture:
-        return cv2.resize(
-            picture, (width, height), interpolation=_INTERPOLATIONS[self.settings.interpolation]
-        )
+        interpolation = _INTERPOLATIONS[self.settings.interpolation]
+        return cv2.resize(picture, (width, height), interpolation=interpolation)
 
 
 def decode(path: str) -> Picture:
@@ -194,10 +189,7 @@ def _pixels(data: bytes, header: Image.Image | None) -> Picture | None:
 
 
 def _header(data: bytes) -> Image.Image | None:
-    """OpenCV cannot tell a picture's size without decoding it.
-
-    None for a TIFF of a depth that only it reads.
-    """
+    """Pillow's view of the file, which gives the size before decoding. None for a TIFF only OpenCV reads."""
     if data.startswith(LFS_POINTER):
         raise BrokenSample("it is a Git LFS pointer; run `git lfs pull`")
     reader = _HEADER_READERS.get(data[:2])

@@ -35,7 +35,7 @@ class Input:
     image: ImageSettings | None = None
     """None where the user wrote no `image` section: pictures then get the defaults."""
     value: ImageSize | tuple[float, ...] | None = None
-    """What it is given where a sample has nothing for it: numbers that are repeated to fill it, or a size."""
+    """Used when a sample has no array for it: numbers that are repeated to fill it, or the picture's size."""
 
     def accepts(self, shape: Shape) -> bool:
         return len(shape) == len(self.range.min) and all(
@@ -70,7 +70,7 @@ class Input:
 
     @property
     def is_guessed(self) -> bool:
-        """Whether made-up values may mean nothing to the model."""
+        """Whether generated values for this input may be meaningless to the model."""
         return self.role in ("sample rate", "sizes", "bytes", "unknown")
 
     def __str__(self) -> str:

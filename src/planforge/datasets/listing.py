@@ -17,6 +17,7 @@ from planforge.runtime.errors import InputError
 Item = TypeVar("Item")
 
 ONLY_FILE = ""
+"""The key in `Sample.files` of a sample that is one file, rather than a file per input."""
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,10 @@ class Sample:
     """Relative to the dataset, so that it survives a move."""
     files: dict[str, str]
     """Absolute paths by input name, or under `ONLY_FILE`."""
-    label: str | None = None
     class_index: int | None = None
-    """The label's place among all of the dataset's classes, picked or not."""
+    """Its class's index among all of the dataset's classes, including those with no sample in use."""
     row: int | None = None
-    """Its place in a file that stacks many."""
+    """Its index in a file that stacks many samples."""
     label_problem: str | None = None
     """What is wrong with the labels of its dataset as a whole."""
 
@@ -60,7 +60,7 @@ def spread(samples: Sequence[Item], count: int) -> tuple[Item, ...]:
 def hold_out(samples: Sequence[Item]) -> tuple[tuple[Item, ...], tuple[Item, ...]]:
     """Split into calibration and validation samples. A lone sample leaves nothing to validate on.
 
-    A tenth is held out. That is too few to judge by in a small set, which gives up to a quarter.
+    A tenth is held out, or up to a quarter of a small set, where a tenth would be too few to judge by.
     """
     total = len(samples)
     count = max(total // 10, min(total // 4, 8), min(total - 1, 1))
@@ -80,7 +80,7 @@ def _picked(settings: DatasetSettings) -> Iterator[Sample]:
     for name in spread(sorted(files[first_key]), settings.samples):
         label = first.label_of(name) if classes else None
         chosen = {key: _existing(found[name], sources[key]) for key, found in files.items()}
-        yield Sample(name, chosen, label, None if label is None else classes[label], label_problem=problem)
+        yield Sample(name, chosen, None if label is None else classes[label], label_problem=problem)
 
 
 def _existing(file: str, source: SampleSource) -> str:

@@ -43,7 +43,7 @@ class ImageSettings(Settings):
     crop_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     """How much of the largest possible centre crop to keep; 0.875 is usual for ImageNet."""
     scale: _Positive = 255.0
-    """What pixels are divided by. At 255, a 16-bit picture counts as its 8-bit twin; else as it is."""
+    """What pixels are divided by. At 255, a 16-bit picture is first brought to the range 0 to 255."""
     mean: Annotated[tuple[_Finite, ...], Field(min_length=1), OneOrMore] = (0.0,)
     """Subtracted after scaling: one value, or one per channel in the order of `color`."""
     std: Annotated[tuple[_Positive, ...], Field(min_length=1), OneOrMore] = (1.0,)

@@ -25,7 +25,7 @@ class SampleSource:
     files: dict[str, str]
     """Absolute paths by name within the dataset."""
     folders: frozenset[str] = frozenset()
-    """At the top level, empty ones too: a class with no pictures still takes an index."""
+    """The top-level folders. Empty ones count, since a class with no pictures still has an index."""
     numbers: dict[str, str] = field(default_factory=dict)
     """The class index that a list file gives, by name."""
     listed: bool = False
@@ -92,7 +92,7 @@ def _find(path: Path) -> SampleSource:
 
 
 def _walk(root: Path) -> SampleSource:
-    """Visit each folder once, by a way without links if there is one."""
+    """Visits each folder once. One that links also lead to is named by its real place in the tree."""
     files: dict[str, str] = {}
     folders: set[str] = set()
     visited: set[tuple[int, int]] = set()
@@ -106,7 +106,7 @@ def _walk(root: Path) -> SampleSource:
         folders.add(prefix.partition("/")[0])
         with os.scandir(folder) as found:
             entries = [entry for entry in found if not entry.name.startswith(_CLUTTER)]
-        # Unlike DirEntry's own tests, os.path's say no to a link that points at itself.
+        # On a link that points at itself, os.path's tests return False where DirEntry's raise.
         for entry in sorted(entries, key=lambda entry: entry.name):
             if entry.is_dir(follow_symlinks=False):
                 pending.appendleft((f"{prefix}{entry.name}/", entry.path))
@@ -127,13 +127,9 @@ def _read_list(path: Path) -> SampleSource:
         return SampleSource(path, {})
     start = os.path.commonprefix(list(found)).rfind("/") + 1  # noqa: RUF071
     files = {file[start:]: file for file in found}
-    return SampleSource(
-        path,
-        files,
-        folders=frozenset(name.partition("/")[0] for name in files if "/" in name),
-        numbers={file[start:]: number for file, number in found.items() if number},
-        listed=True,
-    )
+    folders = frozenset(name.partition("/")[0] for name in files if "/" in name)
+    numbers = {file[start:]: number for file, number in found.items() if number}
+    return SampleSource(path, files, folders, numbers, listed=True)
 
 
 def _text_of(path: Path) -> str:

@@ -10,9 +10,8 @@ from planforge.graph.passes.shapes import fix_shapes
 from planforge.graph.session import Session, SessionError
 from planforge.graph.signature import Signature
 from planforge.oneshot.scratch import Section
-from planforge.project.guesses import Extent
 from planforge.project.model import Shapes
-from planforge.project.profiles import model_inputs, resolve_profiles
+from planforge.project.profiles import Extent, model_inputs, resolve_profiles
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Profile
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 from planforge.graph.signature import Signature
 from planforge.oneshot.scratch import Section, given
-from planforge.project.guesses import Extent, dynamic_axes, guess_extents, is_batch, takes_tokens
+from planforge.project.guesses import dynamic_axes, guess_extents, is_batch, takes_tokens
+from planforge.project.profiles import Extent
 from planforge.runtime.errors import InputError
 
 

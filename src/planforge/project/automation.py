@@ -3,20 +3,25 @@
 import re
 import zoneinfo
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, Field
 
 from planforge.settings import Settings, hint
 
-_NICKNAMES = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0", "@monthly": "0 0 1 * *"}
+_CRON_ALIASES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+}
 
 
 def _cron(value: str) -> str:
-    """Dagster would refuse a wrong one too, but only the UI imports it."""
+    """Refuses what Dagster would refuse, without importing Dagster."""
     from cronsim import CronSim, CronSimError
 
-    fields = _NICKNAMES.get(value.strip().lower(), value).split()
+    fields = _CRON_ALIASES.get(value.strip().lower(), value).split()
     try:
         if len(fields) != 5:
             raise CronSimError(f"it has {len(fields)} fields")
@@ -57,13 +62,6 @@ class WatchSettings(Settings):
     enabled: bool = True
     """Whether the sensor starts switched on."""
     every: Annotated[int, Field(ge=1, le=24 * 3600)] = 30
-    """Seconds between two looks at the files."""
+    """Seconds between checks for changed files."""
     settle: Annotated[float, Field(ge=0, le=24 * 3600)] = 30
-    """Seconds that a file or folder must lie unchanged before the sensor or the schedule builds from it."""
-
-
-def _switch(value: Any) -> Any:
-    return {"enabled": value} if isinstance(value, bool) else value
-
-
-Watch = Annotated[WatchSettings, BeforeValidator(_switch, json_schema_input_type=WatchSettings | bool)]
+    """Seconds that a file or folder must stay unchanged before the sensor or the schedule builds from it."""

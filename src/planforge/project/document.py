@@ -21,7 +21,7 @@ _MERGE = "tag:yaml.org,2002:merge"
 # YAML 1.1 would read 010 as 8, 12:30 as 750 and a folder named 2024-05-01 as a date. Left as text,
 # a scalar is converted by the schema, which knows what it is for.
 _TYPED = {f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", "float")}
-_SLIPS = {
+_COMMON_MISTAKES = {
     r"\t": "Indent with spaces, not tabs.",
     r"\xa0": "Replace its no-break space, as pasted from a web page, with a plain one.",
     r"^\s*```": "Remove the Markdown fence.",
@@ -52,16 +52,16 @@ def read_document(path: Path) -> Document:
         if "nesting depth" in str(error):  # libyaml's scanner has a limit of its own, and looks ahead
             raise _too_deep(path) from None
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        line, remedy = _likely_slip(text.splitlines(), line)
+        line, remedy = _likely_mistake(text.splitlines(), line)
         raise InputError(f"{path}:{line}: this is not YAML: {error.problem}. {remedy}") from None
     except yaml.YAMLError:
         raise InputError(f"{path} holds control characters. Save it as UTF-8 text.") from None
 
 
-def _likely_slip(lines: list[str], reported: int) -> tuple[int, str]:
-    """The parser often notices a line late."""
+def _likely_mistake(lines: list[str], reported: int) -> tuple[int, str]:
+    """The line of a syntax error and its remedy. The parser often reports the line after the mistake."""
     for number in (reported, reported - 1):
-        for pattern, remedy in _SLIPS.items():
+        for pattern, remedy in _COMMON_MISTAKES.items():
             if 0 < number <= len(lines) and re.search(pattern, lines[number - 1]):
                 return number, remedy
     return reported, "Check its indentation, quotes and brackets."
@@ -81,7 +81,7 @@ def _read_text(path: Path) -> str:
 
 
 def _require_shallow(text: str, path: Path) -> None:
-    """Checked on the flat stream of events, because building the tree recurses in C."""
+    """Checks the depth on the parser's events, since building too deep a tree would overflow C's stack."""
     depth = 0
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)

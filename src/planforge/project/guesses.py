@@ -1,13 +1,11 @@
-"""Likely ranges for dynamic dimensions, for the commands that have no project file to ask. They say so."""
+"""Likely ranges for dynamic dimensions, for commands that run without a project file."""
 
 import re
 
 from planforge.datasets.inputs import ImageSize
 from planforge.graph.signature import Signature
-from planforge.project.profiles import axis_names
+from planforge.project.profiles import Extent, axis_names
 from planforge.runtime.messages import TensorSpec
-
-Extent = tuple[int, int, int]
 
 TOKEN_BATCH: Extent = (1, 1, 32)
 SEQUENCE: Extent = (2, 128, 512)
@@ -57,7 +55,7 @@ def _guess(spec: TensorSpec, axis: int, tokens: bool) -> Extent:
 
 
 def picture_sizes(signature: Signature) -> dict[str, ImageSize]:
-    """The inputs that seem to take the size of the one picture beside them. SAM's has the height first."""
+    """The inputs that seem to take the size of the model's only picture. SAM's has the height first."""
     if sum(map(is_picture, signature.inputs)) != 1:
         return {}
     return {

@@ -45,7 +45,7 @@ def load_project(given: Path | str | None = None) -> Project:
 
 
 def project_from(content: dict[str, Any], path: Path) -> Project:
-    """A project that was never written down, as though it were at `path`."""
+    """Validates a project that exists only in memory, as though it were a file at `path`."""
     try:
         return _validated(content, path)
     except ValidationError as error:
@@ -74,7 +74,7 @@ def _problems(error: ValidationError, document: Document) -> Iterator[tuple[int,
 
 
 def _as_written(details: ErrorDetails, content: Any) -> Location:
-    """An error's location without the parts that only the schema has."""
+    """An error's location in the file's own keys, without the union tags that pydantic adds."""
     written: list[str | int] = []
     for part in details["loc"]:
         is_key = isinstance(content, dict) and part in content
@@ -119,9 +119,6 @@ def _keys_at(annotation: Any, location: Location) -> list[str]:
         fields = {field.alias or name: field.annotation for name, field in annotation.model_fields.items()}
         return _keys_at(fields.get(str(location[0])), location[1:]) if location else list(fields)
     is_index = bool(location) and isinstance(location[0], int)
-    rest = (
-        location[1:]
-        if get_origin(annotation) is dict or (get_origin(annotation) is tuple and is_index)
-        else location
-    )
+    is_container = get_origin(annotation) is dict or (get_origin(annotation) is tuple and is_index)
+    rest = location[1:] if is_container else location
     return [key for argument in get_args(annotation) for key in _keys_at(argument, rest)]

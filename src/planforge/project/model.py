@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     Discriminator,
     Field,
     Tag,
@@ -31,6 +30,7 @@ from planforge.settings import (
     OneOrMore,
     Settings,
     TargetName,
+    also_written_as,
     require_among,
 )
 
@@ -39,11 +39,11 @@ Percentile = Annotated[float, Field(gt=50, le=100)]
 
 class ShapeSettings(Settings):
     min: LeastDimensions
-    """The least shape. A size may be 0."""
+    """The smallest shape. A size may be 0."""
     opt: Dimensions
     """The shape to tune for."""
     max: Dimensions
-    """The greatest shape."""
+    """The largest shape."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -70,13 +70,11 @@ def _fixed_size(value: Any) -> Any:
     return [value] * 3 if isinstance(value, int | str) else value
 
 
-Shape = Annotated[
-    ShapeSettings, BeforeValidator(_fixed_shape, json_schema_input_type=ShapeSettings | list[int] | str)
-]
+Shape = Annotated[ShapeSettings, also_written_as(ShapeSettings | list[int] | str, _fixed_shape)]
 Extent = Annotated[
     tuple[Least, Count, Count],
     AfterValidator(_ascending),
-    BeforeValidator(_fixed_size, json_schema_input_type=tuple[int, int, int] | int),
+    also_written_as(tuple[int, int, int] | int, _fixed_size),
 ]
 
 
@@ -89,17 +87,17 @@ def _flattened(value: Any) -> Any:
 Numbers = Annotated[
     tuple[Annotated[float, Field(allow_inf_nan=False)], ...],
     Field(min_length=1),
-    BeforeValidator(_flattened, json_schema_input_type=float | list[Any]),
+    also_written_as(float | list[Any], _flattened),
 ]
 
 
 class ValueRange(Settings):
     min: Numbers
-    """The least values."""
+    """The smallest values."""
     opt: Numbers
     """The values to tune for, and to judge with."""
     max: Numbers
-    """The greatest values."""
+    """The largest values."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -120,7 +118,7 @@ def _fixed_value(value: Any) -> Any:
 Value = Annotated[
     Annotated[ValueRange, Tag("<numbers>")] | Annotated[ImageSize, Tag("<size>")],
     Discriminator(lambda value: "<size>" if isinstance(value, str) else "<numbers>"),
-    BeforeValidator(_fixed_value, json_schema_input_type=ValueRange | ImageSize | float | list[Any]),
+    also_written_as(ValueRange | ImageSize | float | list[Any], _fixed_value),
 ]
 
 
@@ -130,7 +128,7 @@ class InputSettings(Settings):
     image: ImageSettings | None = None
     """How a picture becomes this input."""
     value: Value | None = None
-    """What it gets where samples have nothing for it: numbers, {min, opt, max} of them, or `image_size`."""
+    """Used when samples have no array for this input: numbers, {min, opt, max} of them, or `image_size`."""
 
 
 class Shapes(Settings):
@@ -141,8 +139,8 @@ class Shapes(Settings):
 
 
 class OverriddenShapes(Shapes):
-    yielding: frozenset[str]
-    """The inputs whose `shape` was given before `profiles` were, and so gives way where they name an axis."""
+    inherited: frozenset[str]
+    """Inputs whose `shape` is the model's. A target's own `profiles` win over it on the axes they name."""
 
 
 class CalibrationSettings(Settings):
@@ -193,7 +191,7 @@ class ValidationSettings(Settings):
 
 class BenchmarkSettings(Settings):
     batch_sizes: Annotated[tuple[Count, ...], OneOrMore] = ()
-    """Batch sizes to time, with the other dimensions at their best. Default: each profile's best shape."""
+    """Batch sizes to time, with the other dimensions at opt. Default: each profile's opt shape."""
     shapes: Annotated[tuple[dict[str, Dimensions], ...], OneOrMore] = ()
     """Whole shapes to time, by input name."""
     seconds: Annotated[float, Field(gt=0, le=3600)] = 3.0
@@ -222,12 +220,12 @@ class PluginSettings(Settings):
     search_paths: Annotated[tuple[LocalPath, ...], OneOrMore] = ()
     """Folders to look for it in, after the project's own."""
     symbols: Annotated[tuple[str, ...], OneOrMore] = Field((), alias="register")
-    """C functions that register its creators. The first one that the library has is called."""
+    """C functions that register its plugin creators. The first one that the library has is called."""
 
 
 class Budget(Tuning):
     accuracy: AccuracySettings = AccuracySettings()
-    """How far outputs may stray from the reference."""
+    """How far outputs may differ from the reference."""
     benchmark: BenchmarkSettings = BenchmarkSettings()
     """What to time."""
 
@@ -240,7 +238,7 @@ class Variant(Budget):
     fp16: bool = True
     """Run in FP16 what does not run in INT8 or FP8."""
     calibration: RangeSettings | None = None
-    """Another method than the model's, at no second pass over the data."""
+    """A calibration method for this variant alone. It reuses the model's statistics."""
 
     @model_validator(mode="after")
     def _quantizes(self) -> Self:
@@ -283,11 +281,11 @@ class Model(Budget, Shapes):
     variants: Annotated[
         dict[Name, Variant],
         Field(min_length=1),
-        BeforeValidator(_named_precisions, json_schema_input_type=dict[str, Variant] | list[Precision]),
+        also_written_as(dict[str, Variant] | list[Precision], _named_precisions),
     ] = Field(default_factory=lambda: {"fp16": Variant(precision="fp16")})
     """The engines to build from it. Default: one FP16 engine."""
     overrides: dict[TargetName, Override] = Field(default_factory=dict)
-    """What differs on a target."""
+    """Settings that differ on a target, by the target's name."""
 
     @field_validator("overrides")
     @classmethod

@@ -18,7 +18,9 @@ from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Profile, Shape, ShapeRange, TensorSpec
 from planforge.settings import hint
 
-Extents = Mapping[str, tuple[int, int, int]]
+Extent = tuple[int, int, int]
+"""The min, opt and max of one dimension."""
+Extents = Mapping[str, Extent]
 
 _LONGEST_SHAPE_TENSOR = 64
 
@@ -32,7 +34,7 @@ def resolve_profiles(signature: Signature, shapes: Shapes) -> tuple[Profile, ...
 
 
 def model_inputs(signature: Signature, shapes: Shapes, profiles: Sequence[Profile]) -> tuple[Input, ...]:
-    """The inputs as a dataset must fill them: best in the first profile, and as wide as all together."""
+    """The inputs as a dataset must fill them: opt from the first profile, min and max over all profiles."""
 
     def widest(name: str) -> ShapeRange:
         ranges = [profile[name] for profile in profiles]
@@ -91,20 +93,15 @@ def _require_known_names(signature: Signature, shapes: Shapes) -> None:
     inputs = [spec.name for spec in signature.inputs]
     for name in shapes.inputs.keys() - inputs:
         raise InputError(f"`inputs` names {name!r}, which the model does not have; {hint(name, inputs)}")
-    axes = [
-        name
-        for spec in signature.inputs
-        for axis in range(len(spec.shape))
-        for name in axis_names(spec, axis)
-    ]
-    for name in {name for extents in shapes.profiles for name in extents} - set(axes):
+    axes = {name for spec in signature.inputs for i in range(len(spec.shape)) for name in axis_names(spec, i)}
+    for name in {name for extents in shapes.profiles for name in extents} - axes:
         raise InputError(
-            f"`profiles` names the dimension {name!r}, which no input has; {hint(name, sorted(set(axes)))}"
+            f"`profiles` names the dimension {name!r}, which no input has; {hint(name, sorted(axes))}"
         )
 
 
 def _with_values(spec: TensorSpec, shapes: Shapes, sizes: ShapeRange) -> ShapeRange:
-    """Only TensorRT can tell whose values decide shapes, so it gets those of each input that might."""
+    """Adds `value` to the range of any input that may be a shape tensor. Only TensorRT knows which are."""
     require_holdable(spec.name, sizes.opt)
     value = shapes.inputs.get(spec.name, InputSettings()).value
     if value is None:
@@ -128,7 +125,7 @@ def _with_values(spec: TensorSpec, shapes: Shapes, sizes: ShapeRange) -> ShapeRa
 def _range(spec: TensorSpec, shapes: Shapes, extents: Extents) -> ShapeRange:
     settings = shapes.inputs.get(spec.name)
     given = _given(spec, settings.shape) if settings and settings.shape else None
-    if given and not (isinstance(shapes, OverriddenShapes) and spec.name in shapes.yielding and spec.shape):
+    if given and not (isinstance(shapes, OverriddenShapes) and spec.name in shapes.inherited and spec.shape):
         return given
     sizes = [_extent(spec, axis, extents, given) for axis in range(len(spec.shape))]
     known = [size for size in sizes if size]
@@ -143,9 +140,7 @@ def _range(spec: TensorSpec, shapes: Shapes, extents: Extents) -> ShapeRange:
     return ShapeRange.of(tuple(size[which] for size in known) for which in range(3))
 
 
-def _extent(
-    spec: TensorSpec, axis: int, extents: Extents, given: ShapeRange | None
-) -> tuple[int, int, int] | None:
+def _extent(spec: TensorSpec, axis: int, extents: Extents, given: ShapeRange | None) -> Extent | None:
     size = spec.shape[axis]
     fixed = (size, size, size) if isinstance(size, int) else None
     if given:

@@ -18,19 +18,14 @@ from planforge.graph.io.files import load, read_signature
 from planforge.graph.passes.prepare import prepare
 from planforge.graph.passes.shapes import UnfitShapesError, fix_shapes
 from planforge.graph.signature import Signature
-from planforge.project.guesses import (
-    Extent,
-    dynamic_axes,
-    guess_extents,
-    is_picture,
-    picture_sizes,
-    takes_tokens,
-)
+from planforge.project import guesses
 from planforge.project.model import InputSettings, Shapes
-from planforge.project.profiles import model_inputs, resolve_profiles
+from planforge.project.profiles import Extent, model_inputs, resolve_profiles
 from planforge.runtime.device import host
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import write_atomically
+
+_YAML_WORDS = {"null", "true", "false", "yes", "no", "on", "off"}
 
 
 def write_project(path: Path, onnx: Path, images: Path | None) -> None:
@@ -38,7 +33,7 @@ def write_project(path: Path, onnx: Path, images: Path | None) -> None:
         raise InputError(f"{path} already exists. Add the model to it, or name another file with --project.")
     signature = read_signature(onnx)
     extents = _fitting_extents(onnx, signature)
-    sizes = picture_sizes(signature)
+    sizes = guesses.picture_sizes(signature)
     if images:
         shapes = Shapes(
             profiles=(extents,), inputs={name: InputSettings(value=size) for name, size in sizes.items()}
@@ -59,11 +54,11 @@ def write_project(path: Path, onnx: Path, images: Path | None) -> None:
         pictures={
             spec.name: 1 if spec.name in signature.scaled_inputs else 255
             for spec in signature.inputs
-            if is_picture(spec)
+            if guesses.is_picture(spec)
         },
         sizes=sizes,
         extents={name: list(sizes) for name, sizes in extents.items()},
-        takes_tokens=takes_tokens(signature),
+        takes_tokens=guesses.takes_tokens(signature),
         custom_ops=", ".join(op.name for op in signature.custom_ops),
     )
     write_atomically(path, text.encode())
@@ -77,16 +72,16 @@ def _try_first_sample(folder: Path, inputs: tuple[Input, ...]) -> None:
 
 
 def _fitting_extents(onnx: Path, signature: Signature) -> dict[str, Extent]:
-    """The usual guesses, but for a picture's side that turns out to take one size alone."""
-    extents = guess_extents(signature)
-    if not extents or not any(map(is_picture, signature.inputs)):
+    """Guesses the dynamic dimensions' ranges, but pins a picture's side that can have only one size."""
+    extents = guesses.guess_extents(signature)
+    if not extents or not any(map(guesses.is_picture, signature.inputs)):
         return extents
     try:
         fix_shapes(prepare(load(onnx)), resolve_profiles(signature, Shapes(profiles=(extents,))))
     except UnfitShapesError as error:
         if not error.fitting:
             return extents
-        for name, (spec, axis) in dynamic_axes(signature).items():
+        for name, (spec, axis) in guesses.dynamic_axes(signature).items():
             size = error.fitting[spec.name][axis]
             if isinstance(size, int) and size not in extents[name]:
                 extents[name] = (size, size, size)
@@ -107,6 +102,3 @@ def _from(folder: Path, path: Path) -> str:
 def _as_yaml(text: str) -> str:
     is_plain = re.fullmatch(r"[A-Za-z_/][\w./-]*", text) and text.lower() not in _YAML_WORDS
     return text if is_plain else json.dumps(text, ensure_ascii=False)
-
-
-_YAML_WORDS = {"null", "true", "false", "yes", "no", "on", "off"}

@@ -10,11 +10,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
 
 from planforge.datasets.settings import DatasetSettings
-from planforge.project.automation import ScheduleSettings, Watch, WatchSettings
+from planforge.project.automation import ScheduleSettings, WatchSettings
 from planforge.project.model import Model
 from planforge.project.shipping import Destination, ReleaseSettings
 from planforge.project.tuning import Tuning
-from planforge.settings import LocalPath, Name, Settings
+from planforge.settings import LocalPath, Name, Settings, short_for
 from planforge.targets.settings import Connection
 
 DEFAULT_TARGET = "local"
@@ -23,12 +23,6 @@ ANCHOR_PREFIX = "x-"  # top-level keys that only hold YAML anchors
 
 class Target(Destination, Tuning, Connection):
     """A kind of device to build for."""
-
-
-def _short_for(key: str, section: type[Settings]) -> BeforeValidator:
-    return BeforeValidator(
-        lambda value: {key: value} if isinstance(value, str) else value, json_schema_input_type=section | str
-    )
 
 
 class Project(Settings):
@@ -42,20 +36,22 @@ class Project(Settings):
         default_factory=lambda: {DEFAULT_TARGET: Target()}
     )
     """The devices to build for. Default: this machine, as `local`."""
-    datasets: dict[Name, Annotated[DatasetSettings, _short_for("path", DatasetSettings)]] = Field(
+    datasets: dict[Name, Annotated[DatasetSettings, short_for("path", DatasetSettings)]] = Field(
         default_factory=dict
     )
     """Samples to calibrate and validate on."""
-    models: Annotated[dict[Name, Annotated[Model, _short_for("onnx", Model)]], Field(min_length=1)]
+    models: Annotated[dict[Name, Annotated[Model, short_for("onnx", Model)]], Field(min_length=1)]
     """The ONNX files to build engines from."""
     releases: dict[Name, ReleaseSettings] = Field(default_factory=dict)
     """What ships together. Default: each model is a release of its own name."""
-    schedule: Annotated[ScheduleSettings, _short_for("cron", ScheduleSettings)] | None = None
+    schedule: Annotated[ScheduleSettings, short_for("cron", ScheduleSettings)] | None = None
     """When to rebuild what is stale."""
-    watch: Watch = Field(default_factory=lambda: WatchSettings(enabled=False))
+    watch: Annotated[WatchSettings, short_for("enabled", WatchSettings, bool)] = Field(
+        default_factory=lambda: WatchSettings(enabled=False)
+    )
     """Rebuild as soon as a model, a dataset or this file changes."""
     fleet: bool = False
-    """Several machines build this project: a target without `ssh` is the machine that serves its queue."""
+    """Build on several machines. A target without `ssh` is then the machine that serves its Celery queue."""
 
     _path: Path = PrivateAttr()
 
@@ -100,7 +96,7 @@ def _subclasses(base: type[Settings]) -> list[type[Settings]]:
 
 
 def _docstrings(section: type[Settings]) -> dict[str, str]:
-    """pydantic can read these itself, but would parse their source on every start."""
+    """The fields' docstrings. pydantic can collect them, but would parse the source on every start."""
     found = {}
     for base in reversed(section.__mro__):
         if issubclass(base, Settings):

@@ -61,12 +61,9 @@ class ReleaseSettings(Settings):
 
     @property
     def regression_gates(self) -> list[str]:
-        """Those that are set, of the gates that compare with the last release."""
-        return [
-            gate
-            for gate in ("max_slowdown", "max_snr_drop_db", "max_task_drop")
-            if getattr(self, gate) is not None
-        ]
+        """The names of the gates that are set and compare with the last release."""
+        gates = ("max_slowdown", "max_snr_drop_db", "max_task_drop")
+        return [gate for gate in gates if getattr(self, gate) is not None]
 
     def variant_of(self, model: str) -> str | None:
         return self.variant if isinstance(self.variant, str) else self.variant.get(model)

@@ -1,4 +1,4 @@
-"""What a project asks for, engine by engine, with every layer of settings laid over the one before."""
+"""The settings of each engine, merged from its target, model, variant and override, in that order."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class EngineSpec:
 
 @dataclass(frozen=True)
 class Scope:
-    """Part of a project. No names of a kind means all of that kind."""
+    """Part of a project. An empty field selects everything."""
 
     models: Sequence[str] = ()
     variants: Sequence[str] = ()
@@ -62,7 +62,7 @@ def shapes_on(project: Project, model: str, target: str) -> Shapes:
         return _layered(Shapes(), [section, override])
     reshaped = {name for name, each in override.inputs.items() if each.shape}
     return _layered(
-        OverriddenShapes(yielding=frozenset(section.inputs.keys() - reshaped)), [section, override]
+        OverriddenShapes(inherited=frozenset(section.inputs.keys() - reshaped)), [section, override]
     )
 
 

@@ -4,11 +4,11 @@ import re
 from dataclasses import fields
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
+from pydantic import AfterValidator, AliasChoices, Field
 
 from planforge.precision.formats import KeepFp32, TypingMode
 from planforge.runtime.messages import TACTIC_SOURCES, BuilderOptions
-from planforge.settings import AnyCase, Count, OneOrMore, Settings, Size
+from planforge.settings import AnyCase, Count, OneOrMore, Settings, Size, also_written_as
 
 
 def _tactic_source(value: str) -> str:
@@ -27,18 +27,19 @@ def _capability(value: Any) -> str:
     return f"{match[1]}.{match[2]}"
 
 
-def _roomy(size: int) -> int:
+def _large_enough(size: int) -> int:
     if size < 1 << 20:
         raise ValueError(f"{size} bytes is too small a workspace; give a unit, as in 512MiB or 4GiB")
     return size
 
 
-Capability = Annotated[str, BeforeValidator(_capability, json_schema_input_type=str | float)]
+Capability = Annotated[str, also_written_as(str | float, _capability)]
+_Hardware = Annotated[Literal["ampere_plus", "same_compute_capability"], AnyCase]
 TacticSource = Annotated[str, AfterValidator(_tactic_source), AnyCase]
 
 
 class Tuning(Settings):
-    workspace: Annotated[Size, AfterValidator(_roomy)] | None = None
+    workspace: Annotated[Size, AfterValidator(_large_enough)] | None = None
     """The most GPU memory that a layer may borrow, such as 2GiB."""
     optimization_level: Annotated[int, Field(ge=0, le=5)] | None = None
     """How long the builder searches: 0 is quickest, 5 most thorough."""
@@ -49,16 +50,14 @@ class Tuning(Settings):
     timing_iterations: Count | None = None
     """How many runs of each tactic the builder averages."""
     profiling_verbosity: Annotated[Literal["none", "layer_names_only", "detailed"], AnyCase] | None = None
-    """How much the engine tells of its layers. Reading back their precisions takes `detailed`."""
+    """How much the engine records about its layers. Reading back their precisions takes `detailed`."""
     tactic_sources: Annotated[tuple[TacticSource, ...], OneOrMore] = ()
     """Changes to the libraries that tactics come from, such as [-cublas, -cudnn]."""
     sparsity: bool = False
     """Use sparse kernels for weights that are 2:4 sparse."""
     version_compatible: bool = False
     """Let later TensorRT releases of the same major version load the engine."""
-    hardware_compatibility: Annotated[Literal["ampere_plus", "same_compute_capability"], AnyCase] | None = (
-        None
-    )
+    hardware_compatibility: _Hardware | None = None
     """Let other GPUs load the engine."""
     dla_core: Annotated[int, Field(ge=0)] | None = None
     """Build for this DLA core of a Jetson."""
