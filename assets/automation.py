@@ -15,7 +15,6 @@ from dagster._core.definitions.target import ExecutableDefinition
 from dagster._core.remote_origin import GrpcServerCodeLocationOrigin
 
 from planforge.assets.history import DagsterRunHistory
-from planforge.assets.models import calibration_targets
 from planforge.assets.requests import BUILD_JOB, run_requests
 from planforge.planning.planner import Planner
 from planforge.project.automation import ScheduleSettings
@@ -99,7 +98,7 @@ class _Ticks:
     """Evaluates ticks. It keeps what the definitions were made from, to notice when they are outdated."""
 
     project: Project
-    cache_partitions: list[list[str] | None]
+    cache_partitions: list[bool]
 
     def rebuild(self, context: dg.ScheduleEvaluationContext) -> _Tick:
         since = time.time()
@@ -157,9 +156,9 @@ class _Ticks:
         return Planner(planner.project)  # a new one, since the first has cached what it read
 
 
-def _cache_partitions(planner: Planner) -> list[list[str] | None]:
-    """Each model's calibration partitions, which change when its file gains or loses a custom op."""
-    return [calibration_targets(planner.model(name)) for name in planner.project.models]
+def _cache_partitions(planner: Planner) -> list[bool]:
+    """Whether each model's cache has partitions, which changes when its file gains or loses a custom op."""
+    return [planner.model(name).calibrates_on_target for name in planner.project.models]
 
 
 def _reload(context: dg.SensorEvaluationContext) -> None:

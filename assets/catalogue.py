@@ -5,11 +5,10 @@ import warnings
 import dagster as dg
 
 from planforge.assets.automation import automation_definitions
-from planforge.assets.engines import engine_assets
 from planforge.assets.jobs import build_jobs
-from planforge.assets.models import model_assets
 from planforge.assets.shipping import shipping_definitions
 from planforge.assets.sources import source_assets
+from planforge.assets.steps import step_assets
 from planforge.assets.table import table_definitions
 from planforge.planning.planner import Planner
 from planforge.planning.watcher import NOBODY, Watcher
@@ -28,7 +27,7 @@ def definitions_for(planner: Planner, terminal: Watcher | None = None) -> dg.Def
     models = [planner.model(name) for name in project.models]
     building = [
         *source_assets(project),
-        *(asset for model in models for asset in (*model_assets(model), *engine_assets(model))),
+        *(asset for model in models for asset in step_assets(model)),
     ]
     # Configured at launch, it is one object for the whole run rather than one for each resource that uses it.
     shared = ProjectResource.configure_at_launch(path=str(project.path))

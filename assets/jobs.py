@@ -3,19 +3,19 @@
 A run cannot mix two sets of partitions, so there is a job for each set of targets.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import dagster as dg
 from dagster._core.definitions.unresolved_asset_job_definition import UnresolvedAssetJobDefinition
 
-from planforge.assets.keys import DEVICE, dataset_key, identifier, key, key_of
-from planforge.assets.models import calibration_targets
+from planforge.assets.keys import DEVICE, identifier, key
+from planforge.assets.steps import keys_shown, targets_shown
 from planforge.planning.planner import Planner
 from planforge.planning.status import EngineStatus
 from planforge.project.schema import Project
 from planforge.project.specs import targets_of
-from planforge.steps.step import Step
+from planforge.steps.core.step import Step
 
 Targets = tuple[str, ...]
 
@@ -56,30 +56,17 @@ def launches(planner: Planner, visits: Iterable[tuple[EngineStatus, list[Step]]]
         own = tuple(targets_of(project, spec.model, spec.variant))
         groups.setdefault((spec.target, tuple(project.targets)), {})[DEVICE] = None
         for step in steps:
-            for asset in _assets_for(planner, step):
-                on_target = asset.path[1:] == ["calibration_cache"] and calibration_targets(
-                    planner.model(spec.model)
-                )
-                groups.setdefault((spec.target, tuple(on_target or own)), {})[asset] = None
+            sources = [asset for parts in step.source_assets() if (asset := key(*parts)) != DEVICE]
+            groups.setdefault((spec.target, own), {}).update(dict.fromkeys(sources))
+            targets = tuple(targets_shown(step.shown_with)) or own
+            for asset in keys_shown(step.shown_with):
+                groups.setdefault((spec.target, targets), {})[asset] = None
     widest_first = sorted(groups.items(), key=lambda item: -len(item[0][1]))
     return [
-        Launch(_job_name(project, targets), target, list(keys)) for (target, targets), keys in widest_first
+        Launch(_job_name(project, targets), target, list(keys))
+        for (target, targets), keys in widest_first
+        if keys
     ]
-
-
-def _assets_for(planner: Planner, step: Step) -> Iterator[dg.AssetKey]:
-    slot = step.slot
-    yield from (dataset_key(data.dataset) for role, data in step.datasets.items() if role != "expected")
-    if slot.kind == "prepared":
-        yield key(slot.model, "onnx")
-    if slot.kind == "statistics" and planner.model(slot.model).caches_its_statistics:
-        slot = slot._replace(kind="calibration_cache")
-    if slot.kind == "accuracy":  # a check runs with its asset
-        slot = slot._replace(kind="engine")
-    if asset := key_of(slot):
-        yield asset
-        if slot.kind == "engine":
-            yield key(*asset.path[:-1], "timing_cache")
 
 
 def _job_name(project: Project, targets: Targets) -> str:

@@ -1,16 +1,18 @@
-"""Asset keys, and the names that Dagster wants beside them."""
+"""Asset keys, partitions, and the names that Dagster wants beside them."""
 
 import re
 import zlib
+from collections.abc import Iterable
+from functools import cache
 
 import dagster as dg
 
-from planforge.steps.engine_steps import REFERENCE_VARIANT
+from planforge.steps.core import step
+from planforge.steps.registry import STEPS
 from planforge.store.manifest import Slot
 
-DEVICE = dg.AssetKey("device")
+DEVICE = dg.AssetKey(step.DEVICE)
 BENCHMARK_TABLE = dg.AssetKey("benchmark_table")
-ACCURACY = "accuracy"
 
 
 def key(*parts: str) -> dg.AssetKey:
@@ -22,12 +24,24 @@ def dataset_key(name: str) -> dg.AssetKey:
 
 
 def key_of(slot: Slot) -> dg.AssetKey | None:
-    """The asset that shows a step. Some steps have none: they are made on the way to one that has."""
-    if slot.variant is None:
-        return key(slot.model, slot.kind) if slot.kind in ("prepared", "calibration_cache") else None
-    if slot.variant != REFERENCE_VARIANT and slot.kind in ("graph", "engine", "benchmark"):
-        return key(slot.model, slot.variant, slot.kind)
-    return None
+    """The asset that shows a step, if it has one."""
+    parts = STEPS[slot.kind].asset_key(slot)
+    return key(*parts) if parts else None
+
+
+def partitions(targets: Iterable[str]) -> dg.StaticPartitionsDefinition:
+    """Each asset has just the targets that it is built for."""
+    return _shared(tuple(targets))
+
+
+def same_target(key: dg.AssetKey) -> dg.AssetDep:
+    """Between different sets of targets, Dagster would otherwise have each depend on all."""
+    return dg.AssetDep(key, partition_mapping=dg.IdentityPartitionMapping())
+
+
+@cache
+def _shared(targets: tuple[str, ...]) -> dg.StaticPartitionsDefinition:
+    return dg.StaticPartitionsDefinition(targets)
 
 
 def identifier(*parts: str) -> str:

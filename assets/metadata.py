@@ -5,6 +5,13 @@ from typing import Any
 
 import dagster as dg
 
+from planforge.runtime.messages import TensorSpec
+from planforge.steps.accuracy import AccuracyFacts, AccuracyStep, verdict_of
+from planforge.steps.benchmark import BenchmarkFacts, BenchmarkStep
+from planforge.steps.convert import ConvertStep, summary_of
+from planforge.steps.engine import EngineConfig, EngineFacts, EngineStep
+from planforge.steps.registry import STEPS
+from planforge.store.documents import plain
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
@@ -17,30 +24,30 @@ def table(rows: Sequence[Mapping[str, Any]]) -> dg.TableMetadataValue:
     return dg.MetadataValue.table([dg.TableRecord(dict(row)) for row in rows], dg.TableSchema(columns))
 
 
-def tensors(specs: Iterable[Mapping[str, Any]]) -> dg.TableMetadataValue:
-    return table([{**spec, "shape": _shape(spec["shape"])} for spec in specs])
+def tensors(specs: Iterable[TensorSpec]) -> dg.TableMetadataValue:
+    return table([{**vars(spec), "shape": _shape(spec.shape)} for spec in specs])
 
 
 def metadata_of(store: Store, manifest: Manifest) -> Metadata:
-    own = {"graph": _graph, "engine": _engine, "accuracy": _accuracy, "benchmark": _benchmark}
+    """Any step's main file and plain facts, and for some steps more."""
+    kind = STEPS[manifest.slot.kind]
+    more = {ConvertStep: _graph, EngineStep: _engine, AccuracyStep: _accuracy, BenchmarkStep: _benchmark}
     shown = {
-        **_file(
-            store, manifest.outputs.get("graph" if manifest.slot.kind == "prepared" else manifest.slot.kind)
-        ),
+        **_file(store, manifest.outputs.get(kind.output or "")),
         **{name: value for name, value in manifest.facts.items() if isinstance(value, str | int | float)},
-        **(own[manifest.slot.kind](store, manifest) if manifest.slot.kind in own else {}),
-        "warnings": "\n".join(manifest.facts.get("warnings", ())) or None,
+        **(more[kind](store, manifest) if kind in more else {}),
+        "warnings": "\n".join(kind.facts.of(manifest).warnings) or None,
         "seconds": manifest.seconds,
         "manifest": manifest.id,
     }
     return {name: value for name, value in shown.items() if value is not None}
 
 
-def timing_cache_metadata(store: Store, engine: Manifest) -> Metadata:
-    digest = engine.state.get("timing_cache")
+def state_metadata(store: Store, manifest: Manifest, role: str) -> Metadata:
+    digest = manifest.state.get(role)
     if digest is None or not store.holds(digest):
         return {"empty": "There is none yet. On TensorRT-RTX it takes a GPU to fill."}
-    return {**_file(store, digest), "started_warm": engine.facts["warm"]}
+    return {**_file(store, digest), "started_warm": f"{role}_read" in manifest.state}
 
 
 def _file(store: Store, digest: str | None) -> Metadata:
@@ -51,51 +58,44 @@ def _file(store: Store, digest: str | None) -> Metadata:
 
 
 def _graph(store: Store, manifest: Manifest) -> Metadata:
-    lifted = store.records.get(manifest.details["summary"])["lifted"]
-    return {"compute": _shares(manifest.facts["shares"]), "lifted_layers": table(lifted) if lifted else None}
+    summary = summary_of(store, manifest)
+    lifted = table(plain(summary.lifted)) if summary.lifted else None
+    return {"compute": _shares(summary.shares), "lifted_layers": lifted}
 
 
 def _engine(store: Store, manifest: Manifest) -> Metadata:
-    device = manifest.settings["device"]
+    facts = EngineFacts.of(manifest)
     return {
-        "runtime": f"{device['runtime']} {device['tensorrt']}",
-        "compute": _shares(manifest.facts["shares"]),
-        "inputs": tensors(manifest.facts["inputs"]),
-        "outputs": tensors(manifest.facts["outputs"]),
+        "runtime": EngineConfig.of(manifest).device.version,
+        "compute": _shares(facts.shares),
+        "inputs": tensors(facts.inputs),
+        "outputs": tensors(facts.outputs),
     }
 
 
 def _accuracy(store: Store, manifest: Manifest) -> Metadata:
-    judged = "verdict" in manifest.details
-    return (
-        {"by_output": dg.MetadataValue.json(store.records.get(manifest.details["verdict"])["outputs"])}
-        if judged
-        else {}
-    )
+    if not AccuracyFacts.of(manifest).verdict:
+        return {}
+    return {"by_output": dg.MetadataValue.json(plain(verdict_of(store, manifest).outputs))}
 
 
 def _benchmark(store: Store, manifest: Manifest) -> Metadata:
-    measurements = manifest.facts["measurements"]
+    measurements = BenchmarkFacts.of(manifest).measurements
     if not measurements:
         return {}
     rows = [
         {
-            "shapes": ", ".join(map(_shape, each["shapes"].values())),
-            "compute p50 (ms)": round(each["compute"]["p50"], 4),
-            "compute p99 (ms)": round(each["compute"]["p99"], 4),
-            "end to end p50 (ms)": round(each["end_to_end"]["p50"], 4),
-            "queries per second": round(each["throughput"], 1),
-            "unstable": each["unstable"],
+            "shapes": ", ".join(map(_shape, each.shapes.values())),
+            "compute p50 (ms)": round(each.compute.p50, 4),
+            "compute p99 (ms)": round(each.compute.p99, 4),
+            "end to end p50 (ms)": round(each.end_to_end.p50, 4),
+            "queries per second": round(each.throughput, 1),
+            "unstable": each.unstable,
         }
         for each in measurements
     ]
     first = measurements[0]
-    return {
-        "compute_ms": first["compute"]["p50"],
-        "gpu": first["gpu"],
-        "method": first["method"],
-        "timings": table(rows),
-    }
+    return {"compute_ms": first.compute.p50, "gpu": first.gpu, "method": first.method, "timings": table(rows)}
 
 
 def _shares(shares: Mapping[str, float]) -> str | None:

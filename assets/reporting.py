@@ -10,7 +10,7 @@ from planforge.assets.metadata import metadata_of
 from planforge.resources.run_log import Context
 from planforge.resources.store import StoreResource
 from planforge.runtime.errors import PlanforgeError
-from planforge.steps.step import Step
+from planforge.steps.core.step import Step
 from planforge.store.documents import digest_of
 from planforge.store.manifest import Manifest
 

@@ -27,7 +27,7 @@ def release_metadata(release: Release) -> dict[str, Any]:
             "model": model,
             "variant": member.variant,
             "because": member.chosen_because,
-            "accuracy": f"{member.accuracy['basis']}, on {member.accuracy['data']} data",
+            "accuracy": f"{member.check.basis}, on {member.check.data} data",
             "latency_ms": member.latency.p50 if member.latency else None,
             "sha256": member.sha256,
         }

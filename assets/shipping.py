@@ -7,9 +7,8 @@ import dagster as dg
 from dagster._core.storage.tags import PARTITION_NAME_TAG
 
 from planforge.assets.history import task_tags
-from planforge.assets.keys import identifier, key
+from planforge.assets.keys import identifier, key, partitions, same_target
 from planforge.assets.metadata import table
-from planforge.assets.partitions import partitions, same_target
 from planforge.assets.reporting import plain_failures
 from planforge.assets.shipments import (
     deployment_key,

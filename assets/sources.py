@@ -6,15 +6,14 @@ from pathlib import Path
 
 import dagster as dg
 
-from planforge.assets.keys import DEVICE, dataset_key, identifier, key
+from planforge.assets.keys import DEVICE, dataset_key, identifier, key, partitions
 from planforge.assets.metadata import table, tensors
-from planforge.assets.partitions import partitions
 from planforge.assets.reporting import plain_failures
 from planforge.project.schema import Project
 from planforge.resources.gpu import GpuResource
 from planforge.resources.project import ProjectResource
 from planforge.resources.store import StoreResource
-from planforge.store.documents import digest_of, plain
+from planforge.store.documents import digest_of
 
 _PREVIEWED_SAMPLES = 10
 
@@ -46,8 +45,8 @@ def _onnx(model: str) -> dg.AssetsDefinition:
                 "sha256": source.files["onnx"].sha256,
                 "bytes": sum(Path(file.path).stat().st_size for file in source.files.values()),
                 "opset": source.signature.opset,
-                "inputs": tensors(plain(source.signature.inputs)),
-                "outputs": tensors(plain(source.signature.outputs)),
+                "inputs": tensors(source.signature.inputs),
+                "outputs": tensors(source.signature.outputs),
                 "operators": dg.MetadataValue.json(source.signature.operators),
             },
         )

@@ -11,7 +11,7 @@ from planforge.resources.project import ProjectResource
 from planforge.resources.run_log import Context, RunLog
 from planforge.runtime.errors import InputError
 from planforge.runtime.progress import Reporter
-from planforge.steps.step import Step
+from planforge.steps.core.step import Step
 from planforge.store.manifest import Manifest
 
 FORCE_TAG = "planforge/force"

@@ -13,7 +13,7 @@ from planforge.graph.analysis.ordering import Rows, reorderable_outputs
 from planforge.graph.session import Session
 from planforge.precision.formats import FORMATS
 from planforge.runtime.errors import InputError
-from planforge.steps.keys import keyed
+from planforge.steps.core.keys import keyed
 from tests.support import models
 
 

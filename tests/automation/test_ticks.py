@@ -22,6 +22,7 @@ from planforge.assets.definitions import load_definitions
 from planforge.planning.failures import Failure
 from planforge.reports.table import update_table
 from planforge.sources.devices import Devices
+from planforge.steps.prepare import PrepareStep
 from planforge.targets import devices
 from tests.automation.unattended import replace_model, two_models
 from tests.support import models
@@ -164,7 +165,7 @@ def test_a_broken_model_holds_up_no_other(daemon, folder):
 def test_a_failure_with_the_same_key_is_tried_again_only_if_it_may_pass(daemon, folder, passing):
     replace_model(folder, "right", seed=6)
     planner = folder.planner()
-    step = planner.model("right").prepared
+    step = PrepareStep.of(planner.model("right"))
     planner.failures.put(step.slot, step.key({}), Failure("it broke", passing=passing))
     update_table(folder.planner())
     if passing:

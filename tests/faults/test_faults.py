@@ -12,7 +12,7 @@ import dagster as dg
 import pytest
 
 from planforge.resources.instance import open_instance
-from planforge.steps import make_graph
+from planforge.steps.run import conversion
 from tests.support import models
 
 FP32, FP16, INT8 = (f"net/{variant}/desktop" for variant in ("fp32", "fp16", "int8"))
@@ -92,14 +92,14 @@ def test_two_builds_at_once_make_each_engine_once(project):
 
 def test_a_model_that_changes_mid_build_is_not_stored_under_its_old_digest(built, monkeypatch):
     built.write_model(models.classifier(seed=1))
-    load = make_graph.load
+    load = conversion.load
 
     def replaced_just_before(path):
         built.write_model(models.classifier(seed=2))
         return load(path)
 
     with monkeypatch.context() as patched:
-        patched.setattr(make_graph, "load", replaced_just_before)
+        patched.setattr(conversion, "load", replaced_just_before)
         result = built.build()[FP32]
     assert (result.action, "changed during the build" in result.failure.message) == ("failed", True)
     built.write_model(models.classifier(seed=1))

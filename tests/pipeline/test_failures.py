@@ -5,10 +5,11 @@ import shutil
 import numpy as np
 import pytest
 
+from planforge.datasets.loader import Loader
 from planforge.graph.io.files import load
 from planforge.graph.session import Session
 from planforge.runtime.errors import InputError
-from planforge.steps import make_calibration, make_engine
+from planforge.steps.engine import offer_timing_cache
 from tests.support import models
 from tests.support.projects import Folder, snapshot
 
@@ -158,7 +159,7 @@ def test_a_loader_that_raises_halfway_stores_no_statistics(built, monkeypatch):
         yield next(loader.with_samples())[0]
         raise RuntimeError("the disk went away")
 
-    monkeypatch.setattr(make_calibration.Loader, "__iter__", halfway)
+    monkeypatch.setattr(Loader, "__iter__", halfway)
     before = snapshot(built.path / ".planforge/objects")
     with pytest.raises(RuntimeError, match="went away"):
         built.build(force=True)
@@ -180,7 +181,7 @@ def test_a_damaged_timing_cache_is_a_warning_and_a_cold_build(built):
     planner = built.planner()
     slot = built.statuses()[FP32].engine.slot
     planner.store.heads.drop(slot.note_name)
-    make_engine.offer_timing_cache(planner.store, slot, b"a cache")
+    offer_timing_cache(planner.store, slot, b"a cache")
     (path,) = [path for path in planner.store.objects.folder.iterdir() if path.read_bytes() == b"a cache"]
     path.unlink()
     output = built.run("build", "--variant", "fp32", "--force", "--json")

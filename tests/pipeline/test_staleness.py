@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from planforge.steps import orders
+from planforge.steps.engine import EngineStep
 from planforge.targets import devices
 from tests.support import models
 from tests.support.projects import Folder
@@ -117,7 +117,7 @@ def test_other_preprocessing_stales_calibration_but_not_fp32(built):
 
 
 def test_a_new_recipe_stales_what_it_makes(built, monkeypatch):
-    monkeypatch.setattr(orders.BuildEngine, "recipe", 2)
+    monkeypatch.setattr(EngineStep, "recipe", 2)
     assert stale(built)[FP32] == ["an upgrade of planforge changed how the engine is made"]
 
 
@@ -195,7 +195,7 @@ def test_an_upgrade_stales_only_what_its_fault_spoiled_and_says_so(project, monk
     project.content["models"]["net"] = {"onnx": "net.onnx", "variants": ["fp32", "fp16"]}
     project.save()
     with monkeypatch.context() as earlier:
-        earlier.setattr("planforge.steps.revisions.of_graph", lambda *_: ())
+        earlier.setattr("planforge.steps.core.revisions.of_graph", lambda *_: ())
         earlier.setattr("planforge.planning.runner.__version__", "0.1.0")
         project.build()
     assert stale(project) == {

@@ -51,7 +51,7 @@ def test_auto_starts_with_the_route_that_is_known_to_work(project, world, monkey
 @on("10.3")
 def test_an_engine_that_was_built_strongly_typed_stays_fresh(project, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr("planforge.steps.make_graph.first_typing", lambda device: "strong")
+        earlier.setattr("planforge.steps.run.conversion.first_typing", lambda device: "strong")
         assert built(project).status.engine.facts["typing"] == "strong"
     assert built(project).action == "reused"
     assert built(project, typing="weak").status.engine.facts["typing"] == "weak"

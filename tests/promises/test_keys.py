@@ -19,8 +19,9 @@ from planforge.project.loader import load_project
 from planforge.project.specs import engine_specs
 from planforge.runtime.messages import Abilities, Device, Fingerprint
 from planforge.sources.devices import Devices
-from planforge.steps import keys
-from planforge.steps.step import with_ancestors
+from planforge.steps.baseline import BaselineStep
+from planforge.steps.core import keys
+from planforge.steps.core.step import with_ancestors
 from planforge.targets.devices import KnownDevice
 from tests.support import models
 
@@ -80,9 +81,8 @@ def project_file(tmp_path, monkeypatch):
 def key_lines(project_file):
     """Each step is taken to have made one file, named by its own key."""
     planner, found = Planner(load_project(project_file)), {}
-    engines = map(planner.engine, engine_specs(planner.project))
-    last = [step for steps in engines for step in (steps.accuracy, steps.benchmark)]
-    for step in with_ancestors(*last, planner.model("bare").baseline):
+    last = [step for spec in engine_specs(planner.project) for step in planner.engine_steps(spec)]
+    for step in with_ancestors(*last, BaselineStep.of(planner.model("bare"))):
         found[step] = step.key(
             {role: SimpleNamespace(outputs={"file": found[need]}) for role, need in step.needs.items()}
         )

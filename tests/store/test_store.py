@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.sources.files import contents_digest
-from planforge.steps import orders
-from planforge.steps.step import Step
+from planforge.steps.calibrate import CalibrateStep, RangesConfig
 from planforge.store import hashes
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.documents import digest_of
@@ -101,8 +100,10 @@ files = st.dictionaries(st.text(max_size=8), digests, max_size=4)
 
 def key_of(files, percentile, name):
     hashed = {role: HashedFile(f"/{name}/{role}", digest, name) for role, digest in files.items()}
-    order = orders.ChooseRanges(method="percentile", percentile=percentile)
-    return Step(Slot("calibration_cache", name, name, name), order, files=hashed).key({})
+    step = CalibrateStep(None, Slot("calibration_cache", name, name, name))
+    config = RangesConfig(method="percentile", percentile=percentile)
+    vars(step).update(config=config, files=hashed, datasets={}, needs={})
+    return step.key({})
 
 
 @seeded

@@ -16,9 +16,9 @@ from planforge.releases.gates import failed_gates
 from planforge.releases.release import Release
 from planforge.releases.signing.statement import member_lineage
 from planforge.runtime.deploy.inventory import ScannedFile
-from planforge.runtime.messages import BuilderOptions, Fingerprint
+from planforge.runtime.messages import Fingerprint
+from planforge.steps.engine import EngineConfig
 from planforge.store.blobs import DamagedRecordError
-from planforge.store.documents import typed
 from planforge.store.manifest import Manifest, Slot
 
 Evidence = dict[Verdict, list[str]]
@@ -105,10 +105,8 @@ class Examiner:
         build, device = builds[-1], location.device
         evidence["revoked"] += self._revocations.behind(build).values()
         if isinstance(device, Fingerprint):
-            built = Fingerprint(**build.settings["device"])
-            evidence["incompatible"] += why_unloadable(
-                built, typed(BuilderOptions, build.settings["options"]), device
-            )
+            built = EngineConfig.of(build)
+            evidence["incompatible"] += why_unloadable(built.device, built.options, device)
         elif device:
             evidence["incompatible"].append(device)
         evidence["stale"] += self._freshness.why_stale(builds, location.target, own)

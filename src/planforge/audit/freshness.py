@@ -8,7 +8,8 @@ from planforge.planning.planner import Planner
 from planforge.planning.reasons import differences
 from planforge.project.specs import EngineSpec, engine_specs
 from planforge.runtime.errors import PlanforgeError
-from planforge.steps.step import Step
+from planforge.steps.core.step import Step
+from planforge.steps.engine import EngineStep
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.manifest import Manifest, Slot
 
@@ -36,7 +37,7 @@ class Freshness:
         if not nearest:
             return [f"the project no longer has {on_target[0]}"]
         try:
-            step = self._planner.engine(nearest[0]).engine
+            step = self._planner.step(EngineStep, nearest[0])
             return list(dict.fromkeys(differences(self._planner, step, builds[-1]))) or [
                 "its inputs have changed"
             ]
@@ -50,7 +51,7 @@ class Freshness:
 
     def _is_current(self, spec: EngineSpec, build: Manifest) -> bool:
         try:
-            return self._asks_for(self._planner.engine(spec).engine, build)
+            return self._asks_for(self._planner.step(EngineStep, spec), build)
         except DamagedRecordError:
             raise
         except PlanforgeError:
@@ -70,5 +71,5 @@ class Freshness:
 
     def _gave(self, step: Step, made: Manifest) -> bool:
         """Whether today's step has the same outputs as `made`, though its inputs differ."""
-        result = self._planner.standing(step).result
+        result = self._planner.status(step).result
         return result is not None and result.outputs == made.outputs

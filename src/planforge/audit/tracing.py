@@ -14,7 +14,7 @@ from planforge.releases.release import Release
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import expanded, sha256
 from planforge.runtime.tensorrt.header import read_header
-from planforge.steps.engine_steps import REFERENCE_VARIANT
+from planforge.steps.core.step import REFERENCE_VARIANT
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.store import Store
 

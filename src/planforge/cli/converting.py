@@ -226,24 +226,18 @@ def _engines(
 
 def _conclude(records: "list[Record]", quietly: bool) -> None:
     for record in records:
-        accuracy = record.accuracy
-        judged = (
-            f"{accuracy['verdict']} ({accuracy['basis']}, {accuracy['data'].replace('_', ' ')} inputs)"
-            if accuracy["verdict"]
-            else "not judged"
-        )
+        accuracy = record.check
+        judged = f"{accuracy.summary.removesuffix(')')} inputs)" if accuracy.verdict else "not judged"
         if not quietly:
             say(
                 f"Built {record.engine}: {record.precision.upper()}, {size(record.engine_bytes)}, "
                 f"{record.runtime} {record.tensorrt}, in {record.build_seconds:.1f} s. Accuracy: {judged}"
             )
-        if accuracy["verdict"] == "fail":
+        if accuracy.verdict == "fail":
             advice = (
                 "Choose a higher precision"
                 if record.failed
                 else "Noise says little of INT8: judge it on --images-dir"
             )
-            complain(
-                f"{'error' if record.failed else 'warning'}: {'; '.join(accuracy['failures'])}. {advice}."
-            )
+            complain(f"{'error' if record.failed else 'warning'}: {'; '.join(accuracy.failures)}. {advice}.")
     raise typer.Exit(int(any(record.failed for record in records)))

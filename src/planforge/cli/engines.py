@@ -7,6 +7,9 @@ from planforge.cli.output import age, print_table, say
 from planforge.planning.build import BuildResult
 from planforge.planning.status import EngineStatus
 from planforge.reports.wording import size
+from planforge.steps.accuracy import AccuracyFacts
+from planforge.steps.convert import ConvertFacts
+from planforge.steps.engine import EngineFacts, graph_id
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
@@ -17,29 +20,29 @@ def status_entry(store: Store, status: EngineStatus) -> Entry:
     spec, engine = status.spec, status.engine
     fingerprint = status.device.device.fingerprint if status.device else None
     graph = status.current.get("graph") if "engine" in status.current else _graph_of(store, engine)
-    accuracy, benchmark = status.current.get("accuracy"), status.current.get("benchmark")
-    measurements = benchmark.facts["measurements"] if benchmark else []
+    built, converted = engine and EngineFacts.of(engine), graph and ConvertFacts.of(graph)
+    accuracy, benchmark = status.current.get("accuracy"), status.benchmark
     return {
         "model": spec.model,
         "variant": spec.variant,
         "target": spec.target,
-        "runtime": f"{fingerprint.runtime} {fingerprint.tensorrt}" if fingerprint else None,
+        "runtime": fingerprint.version if fingerprint else None,
         "device_seen": status.device.seen.isoformat() if status.device else None,
         "state": status.state,
         "reasons": status.reasons,
         "path": _path(store, engine, "engine"),
         "sha256": engine.outputs["engine"] if engine else None,
-        "bytes": engine.facts["bytes"] if engine else None,
-        "precision": graph.facts["precision"] if graph else None,
+        "bytes": built.bytes if built else None,
+        "precision": converted.precision if converted else None,
         "graph": _path(store, graph, "graph"),
         "calibration_cache": _path(store, graph, "calibration_cache"),
-        "build_seconds": engine.facts["build_seconds"] if engine else None,
-        "warnings": [warning for made in (graph, engine) if made for warning in made.facts["warnings"]],
+        "build_seconds": built.build_seconds if built else None,
+        "warnings": [warning for made in (converted, built) if made for warning in made.warnings],
         "notes": list(status.notes),
-        "typing": engine.facts.get("typing") if engine else None,
+        "typing": built.typing if built else None,
         "accuracy": accuracy.facts if accuracy else None,
-        "latency_ms": measurements[0]["compute"]["p50"] if measurements else None,
-        "no_latency": benchmark.facts["reason"] if benchmark else None,
+        "latency_ms": benchmark.measurements[0].compute.p50 if benchmark and benchmark.measurements else None,
+        "no_latency": benchmark.reason if benchmark else None,
     }
 
 
@@ -82,29 +85,25 @@ def print_devices(statuses: Sequence[EngineStatus]) -> None:
     for target, found in known.items():
         device = found.device.fingerprint
         gpu = device.gpu or "no GPU, so accuracy is simulated and latency is not measured"
-        say(f"{target}: {device.runtime} {device.tensorrt}, {gpu} (seen {age(found.seen)})")
+        say(f"{target}: {device.version}, {gpu} (seen {age(found.seen)})")
 
 
 def _row(entry: Entry) -> list[object]:
-    accuracy = entry["accuracy"] or {}
-    judged = (
-        accuracy.get("verdict")
-        and f"{accuracy['verdict']} ({accuracy['basis']}, {accuracy['data'].replace('_', ' ')})"
-    )
+    accuracy = AccuracyFacts.model_validate(entry["accuracy"]) if entry["accuracy"] else None
     return [
         *(entry[name] for name in ("model", "variant", "target")),
         entry.get("action", entry["state"]),
         entry["precision"],
         entry["bytes"] and size(entry["bytes"]),
-        judged,
-        None if accuracy.get("snr_db") is None else f"{accuracy['snr_db']:.1f} dB",
+        accuracy.summary if accuracy and accuracy.verdict else None,
+        f"{accuracy.snr_db:.1f} dB" if accuracy and accuracy.snr_db is not None else None,
         entry["latency_ms"] and f"{entry['latency_ms']:.3f} ms",
         entry["sha256"] and entry["sha256"][:12],
     ]
 
 
 def _graph_of(store: Store, engine: Manifest | None) -> Manifest | None:
-    return store.readable(engine.graph_id) if engine else None
+    return store.readable(graph_id(engine)) if engine else None
 
 
 def _path(store: Store, manifest: Manifest | None, role: str) -> str | None:

@@ -209,7 +209,7 @@ def _print_release(made: "Release") -> None:
     )
     for model, member in made.models.items():
         latency = f", {member.latency.p50:.3g} ms" if member.latency else ""
-        basis = member.accuracy["basis"]
+        basis = member.check.basis
         say(f"  {model}/{member.variant} ({basis} accuracy{latency}): {member.chosen_because}")
 
 

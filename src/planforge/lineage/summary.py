@@ -7,8 +7,12 @@ from planforge.datasets.formats import PICTURES, format_of
 from planforge.datasets.inputs import Input
 from planforge.datasets.settings import ImageSettings
 from planforge.lineage.ancestry import Ancestry, sample_title
+from planforge.steps.calibrate import CalibrateFacts
+from planforge.steps.core.keys import keyed
+from planforge.steps.engine import EngineConfig, EngineFacts, graph_id
+from planforge.steps.statistics import SamplesFacts
 from planforge.store.documents import plain, typed
-from planforge.store.manifest import Kind, Manifest
+from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
 Lineage = dict[str, Any]
@@ -28,30 +32,30 @@ def findings(ancestry: Ancestry, engines: Iterable[Manifest]) -> list[Manifest]:
 def summarise(ancestry: Ancestry, engine: Manifest, judged: Iterable[Manifest]) -> Lineage:
     """`judged` are its findings. Of each kind, the last one counts."""
     line = ancestry.line(engine)
-    steps: dict[Kind, Manifest] = {step.slot.kind: step for step in (*line, *judged)}
-    steps["graph"] = ancestry.manifest(engine.graph_id)
+    steps: dict[str, Manifest] = {step.slot.kind: step for step in (*line, *judged)}
+    steps["graph"] = ancestry.manifest(graph_id(engine))
     graph, accuracy, benchmark = steps["graph"], steps.get("accuracy"), steps.get("benchmark")
-    files, device = steps["prepared"].files, engine.settings["device"]
+    files, config = steps["prepared"].files, EngineConfig.of(engine)
     calibration = _calibration(ancestry.store, steps)
     return {
         "engine": engine.outputs["engine"],
         "model": engine.slot.model,
         "variant": engine.slot.variant,
         "target": engine.slot.target,
-        "precision": engine.facts["precision"],
+        "precision": EngineFacts.of(engine).precision,
         "onnx": files["onnx"],
         "external_data": {role.partition(":")[2]: digest for role, digest in files.items() if role != "onnx"},
-        "plugins": engine.settings["libraries"],
+        "plugins": keyed(config.libraries),
         "calibration": calibration,
         "preprocessing": preprocessing(ancestry.store, accuracy) if accuracy else None,
         "graph": graph.outputs["graph"],
-        "settings": _without(graph.settings, "device") | {"builder": engine.settings["options"]},
+        "settings": _without(graph.settings, "device") | {"builder": keyed(config.options)},
         "timing_cache": {
             "read": engine.state.get("timing_cache_read"),
             "left": engine.state.get("timing_cache"),
         },
-        "device": device,
-        "tensorrt": f"{device['runtime']} {device['tensorrt']}",
+        "device": keyed(config.device),
+        "tensorrt": config.device.version,
         "accuracy": accuracy and accuracy.facts | {"manifest": accuracy.id},
         "latency": benchmark and benchmark.facts | {"manifest": benchmark.id},
         "created": engine.created,
@@ -76,7 +80,7 @@ def preprocessing(store: Store, step: Manifest) -> dict[str, Any]:
     }
 
 
-def _calibration(store: Store, steps: dict[Kind, Manifest]) -> dict[str, Any] | None:
+def _calibration(store: Store, steps: dict[str, Manifest]) -> dict[str, Any] | None:
     """FP16 has samples and no cache: their magnitudes say what stays in FP32. An imported cache has none."""
     ranges = steps.get("calibration_cache")
     reader = next((step for step in (steps.get("statistics"), ranges) if step and step.datasets), None)
@@ -86,12 +90,12 @@ def _calibration(store: Store, steps: dict[Kind, Manifest]) -> dict[str, Any] | 
         store.records.get(reader.datasets["calibration"]) if reader else {"dataset": None, "samples": []}
     )
     return {
-        "method": ranges and ranges.facts["method"],
+        "method": ranges and CalibrateFacts.of(ranges).method,
         "cache": steps["graph"].outputs.get("calibration_cache"),
         "imported_cache": ranges and ranges.files.get("cache"),
         "dataset": listing["dataset"],
         "preprocessing": reader and preprocessing(store, reader),
-        "skipped": reader.facts.get("skipped", {}) if reader else {},
+        "skipped": SamplesFacts.of(reader).skipped if reader else {},
         "samples": [
             {"name": sample_title(sample), "input": port or None, "sha256": digest}
             for sample in listing["samples"]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from planforge.lineage.ancestry import Ancestry, files_of, products
+from planforge.steps.registry import STEPS
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
@@ -22,10 +23,9 @@ class Node:
 
     @classmethod
     def of(cls, step: Manifest, children: Iterable["Node"]) -> "Node":
-        kind = step.slot.kind
-        made = step.outputs.get("graph" if kind == "prepared" else kind)
-        verdict = f": {step.facts['verdict'] or 'not judged'}" if kind == "accuracy" else ""
-        return cls(kind, f"{step.slot}{verdict}", made, step.id, list(children))
+        kind = STEPS[step.slot.kind]
+        title = ": ".join(filter(None, [str(step.slot), kind.facts.of(step).outcome]))
+        return cls(kind.kind, title, step.outputs.get(kind.output or ""), step.id, list(children))
 
     def walk(self) -> Iterator["Node"]:
         yield self

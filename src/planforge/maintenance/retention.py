@@ -9,8 +9,7 @@ from planforge.planning.status import EngineStatus, engine_statuses
 from planforge.project.schema import Project, Target
 from planforge.project.specs import targets_of
 from planforge.releases.ledger import Ledger
-from planforge.steps.engine_steps import REFERENCE_VARIANT
-from planforge.steps.step import with_ancestors
+from planforge.steps.core.step import REFERENCE_VARIANT, with_ancestors
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.manifest import Manifest
 
@@ -30,7 +29,7 @@ def results(planner: Planner) -> list[Manifest]:
     )
     last = [store.readable(store.heads.get(name)) for name in named]
     steps = with_ancestors(*(step for status in engine_statuses(planner) for step in status.steps))
-    return list(filter(None, [*last, *(planner.standing(step).result for step in steps)]))
+    return list(filter(None, [*last, *(planner.status(step).result for step in steps)]))
 
 
 def for_building(planner: Planner) -> set[str]:

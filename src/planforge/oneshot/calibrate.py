@@ -20,6 +20,8 @@ from planforge.project.specs import engine_specs
 from planforge.runtime.files import write_atomically
 from planforge.runtime.progress import Reporter
 from planforge.runtime.tensorrt.header import version_number
+from planforge.steps.calibrate import CalibrateStep
+from planforge.steps.statistics import SamplesFacts
 
 _DYNAMIC_SIZE = 1280
 
@@ -65,9 +67,9 @@ def calibrate(wanted: Calibration, watcher: Watcher) -> Calibrated:
             planner.devices.refresh(TARGET, reporter)
         else:
             planner.devices.refresh_all([TARGET])  # only to find a GPU: the CPU will do without
-        runner, step = Runner(planner, watcher), model.calibration_cache(TARGET)
+        runner, step = Runner(planner, watcher), planner.step(CalibrateStep, spec)
         made = runner.ensure(step)
-        measured = runner.ensure(step.needs.get("statistics", step))
+        measured = SamplesFacts.of(runner.ensure(step.needs.get("statistics", step)))
         cache = CalibrationCache.read(planner.store.objects.path(made.outputs["calibration_cache"]))
         cache = cache.for_tensorrt(wanted.tensorrt_version or _version_here(planner, reporter))
         write_atomically(wanted.output, cache.to_bytes())
@@ -75,8 +77,8 @@ def calibrate(wanted: Calibration, watcher: Watcher) -> Calibrated:
             path=str(wanted.output.absolute()),
             header=cache.header,
             tensors=len(cache.ranges),
-            samples=measured.facts["samples"],
-            skipped=measured.facts["skipped"],
+            samples=measured.samples or 0,
+            skipped=measured.skipped,
             engine=build_to(wanted.engine, planner, runner, spec) if wanted.engine else None,
         )
 

@@ -25,7 +25,9 @@ from planforge.project.specs import EngineSpec, engine_specs
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.files import write_atomically
 from planforge.runtime.progress import Reporter
-from planforge.steps.make_engine import offer_timing_cache
+from planforge.steps.accuracy import AccuracyFacts, AccuracyStep
+from planforge.steps.convert import ConvertStep
+from planforge.steps.engine import EngineStep, offer_timing_cache
 
 # What a transformer wants: exact FP32 where it is FP32, and one stream so that CUDA graphs can replay it.
 _FOR_TOKENS = {"tf32": False, "optimization_level": 3, "aux_streams": 0, "profiling_verbosity": "detailed"}
@@ -69,7 +71,7 @@ def convert(engines: Mapping[Path, Path], conversion: Conversion, watcher: Watch
             tell_assumptions(planner, spec, watcher.reporter(spec.model))
         planner.devices.refresh(TARGET, watcher.reporter(TARGET))
         for spec in specs:
-            _ = planner.engine(spec).graph  # refuses ops that the target lacks
+            planner.step(ConvertStep, spec)  # refuses ops that the target lacks
         runner = Runner(planner, watcher)
         return [build_to(outputs[spec.model], planner, runner, spec, conversion.check) for spec in specs]
 
@@ -78,7 +80,7 @@ def tell_assumptions(planner: Planner, spec: EngineSpec, reporter: Reporter) -> 
     """Each picture input's preprocessing in full, since flags may have given only part of it."""
     model = planner.model(spec.model)
     data = model.calibration_data()
-    for each in model.layout(spec.shapes)[1] if data and data.is_pictures else ():
+    for each in model.layout(spec.shapes).inputs if data and data.is_pictures else ():
         if each.value is None:
             image = each.image or ImageSettings()
             flags = " ".join(f"--{setting}" for setting in str(image).split(", "))
@@ -94,15 +96,19 @@ def tell_assumptions(planner: Planner, spec: EngineSpec, reporter: Reporter) -> 
 
 def build_to(output: Path, planner: Planner, runner: Runner, spec: EngineSpec, check: bool = True) -> Record:
     """An engine that was built is written, even if its check cannot run."""
-    steps, store = planner.engine(spec), planner.store
+    step, store = planner.step(EngineStep, spec), planner.store
     timing_cache, record_file = companions(output)
     if timing_cache.is_file():
-        offer_timing_cache(store, steps.engine.slot, timing_cache.read_bytes())
-    engine, failure = runner.ensure(steps.engine), None
+        offer_timing_cache(store, step.slot, timing_cache.read_bytes())
+    engine, failure = runner.ensure(step), None
     try:
-        accuracy = runner.ensure(steps.accuracy).facts if check else _unjudged("the check was skipped")
+        accuracy = (
+            AccuracyFacts.of(runner.ensure(planner.step(AccuracyStep, spec)))
+            if check
+            else AccuracyFacts.unjudged("the check was skipped")
+        )
     except PlanforgeError as error:
-        accuracy, failure = _unjudged(str(error)), error
+        accuracy, failure = AccuracyFacts.unjudged(str(error)), error
     record = record_of(planner, spec, engine, accuracy, output)
     store.objects.copy_out(engine.outputs["engine"], output)
     if "timing_cache" in engine.state:
@@ -113,16 +119,6 @@ def build_to(output: Path, planner: Planner, runner: Runner, spec: EngineSpec, c
             f"{output} was built, but could not be checked: {failure}\nMend that, or pass --no-check."
         )
     return record
-
-
-def _unjudged(why: str) -> Section:
-    return {
-        "verdict": None,
-        "basis": None,
-        "data": None,
-        "reference": None,
-        "failures": [f"not judged: {why}"],
-    }
 
 
 def companions(engine: Path) -> tuple[Path, Path]:

@@ -17,6 +17,8 @@ from planforge.project.specs import EngineSpec, engine_specs
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.messages import Device
 from planforge.settings import hint
+from planforge.steps.accuracy import AccuracyFacts, AccuracyStep
+from planforge.steps.benchmark import BenchmarkFacts, BenchmarkStep
 
 _SHAPE = (1, 32, 8, 8)
 _PROVED = ("fp32", "fp16", "int8")
@@ -78,15 +80,15 @@ def _proofs(planner: Planner, device: Device, watcher: Watcher) -> Iterator[Proo
 
 def _prove(planner: Planner, runner: Runner, spec: EngineSpec) -> Proof:
     try:
-        facts = runner.ensure(planner.engine(spec).accuracy).facts
-        timings = runner.ensure(planner.engine(spec).benchmark).facts["measurements"]
+        facts = AccuracyFacts.of(runner.ensure(planner.step(AccuracyStep, spec)))
+        timings = BenchmarkFacts.of(runner.ensure(planner.step(BenchmarkStep, spec))).measurements
     except PlanforgeError as error:
         return Proof(spec.variant, False, str(error))
-    if facts["verdict"] != "pass":
-        return Proof(spec.variant, False, f"built, but wrong: {'; '.join(facts['failures'])}")
+    if facts.verdict != "pass":
+        return Proof(spec.variant, False, f"built, but wrong: {'; '.join(facts.failures)}")
     if not timings:
         return Proof(spec.variant, True, "built; running it takes a GPU")
-    took = timings[0]["compute"]["p50"]
+    took = timings[0].compute.p50
     return Proof(spec.variant, True, f"built and run, with right results; a query takes {took:.3f} ms")
 
 

@@ -66,7 +66,7 @@ def build_engine(
     (record,) = convert({source: engine}, conversion, _Logging())
     if record.failed:
         raise PlanforgeError(
-            f"{engine} was built, but misses its accuracy budget: {'; '.join(record.accuracy['failures'])}. "
+            f"{engine} was built, but misses its accuracy budget: {'; '.join(record.check.failures)}. "
             "Choose a higher precision, or pass `keep_fp32` or a wider `accuracy`."
         )
     return engine

@@ -8,6 +8,11 @@ from typing import Any
 from planforge.planning.planner import Planner
 from planforge.precision.formats import WITH_RANGES
 from planforge.project.specs import EngineSpec
+from planforge.steps.accuracy import AccuracyFacts
+from planforge.steps.convert import ConvertFacts
+from planforge.steps.core.keys import keyed
+from planforge.steps.engine import EngineConfig, EngineFacts, graph_id
+from planforge.steps.prepare import PrepareFacts
 from planforge.store.manifest import Manifest
 
 
@@ -35,44 +40,54 @@ class Record:
     compute_capability: str | None
     build_seconds: float
     warm: bool
+    typing: str | None
     accuracy: dict[str, Any]
     warnings: list[str]
 
     @property
+    def check(self) -> AccuracyFacts:
+        return AccuracyFacts.model_validate(self.accuracy)
+
+    @property
     def failed(self) -> bool:
         """Ranges made for real data do not suit noise, so generated inputs cannot fail a quantized engine."""
-        excused = self.precision in WITH_RANGES and self.accuracy["data"] == "generated"
-        return self.accuracy["verdict"] == "fail" and not excused
+        excused = self.precision in WITH_RANGES and self.check.data == "generated"
+        return self.check.verdict == "fail" and not excused
 
     def to_json(self) -> bytes:
         return json.dumps(asdict(self), indent=2).encode() + b"\n"
 
 
 def record_of(
-    planner: Planner, spec: EngineSpec, engine: Manifest, accuracy: dict[str, Any], output: Path
+    planner: Planner, spec: EngineSpec, engine: Manifest, accuracy: AccuracyFacts, output: Path
 ) -> Record:
-    graph = planner.store.manifest(engine.graph_id)
+    graph = planner.store.manifest(graph_id(engine))
     prepared = planner.store.manifest(graph.parents["prepared"])
-    options, device = engine.settings["options"], engine.settings["device"]
+    config, facts = EngineConfig.of(engine), EngineFacts.of(engine)
     return Record(
         engine=str(output.absolute()),
         engine_sha256=engine.outputs["engine"],
-        engine_bytes=engine.facts["bytes"],
+        engine_bytes=facts.bytes,
         onnx=str(planner.project.models[spec.model].onnx),
         onnx_sha256=prepared.files["onnx"],
         weights_sha256={
             role.partition(":")[2]: digest for role, digest in prepared.files.items() if role != "onnx"
         },
-        plugins_sha256=[library["sha256"] for library in engine.settings["libraries"]],
-        precision=engine.facts["precision"],
-        normalisation_layers=prepared.facts["normalisations"],
-        profiles=engine.settings["profiles"],
-        workspace=options["workspace"],
-        optimization_level=options["optimization_level"],
-        settings=options,
-        **{name: device[name] for name in ("runtime", "tensorrt", "cuda", "gpu", "compute_capability")},
-        build_seconds=engine.facts["build_seconds"],
-        warm=engine.facts["warm"],
-        accuracy=accuracy,
-        warnings=[*graph.facts["warnings"], *engine.facts["warnings"]],
+        plugins_sha256=[library.sha256 for library in config.libraries],
+        precision=facts.precision,
+        normalisation_layers=PrepareFacts.of(prepared).normalisations,
+        profiles=keyed(config.profiles),
+        workspace=config.options.workspace,
+        optimization_level=config.options.optimization_level,
+        settings=keyed(config.options),
+        runtime=config.device.runtime,
+        tensorrt=config.device.tensorrt,
+        cuda=config.device.cuda,
+        gpu=config.device.gpu,
+        compute_capability=config.device.compute_capability,
+        build_seconds=facts.build_seconds,
+        warm=facts.warm,
+        typing=facts.typing,
+        accuracy=accuracy.stored(),
+        warnings=[*ConvertFacts.of(graph).warnings, *facts.warnings],
     )

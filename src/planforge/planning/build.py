@@ -11,7 +11,7 @@ from planforge.project.schema import Project
 from planforge.project.specs import Scope, engine_specs
 from planforge.runtime.progress import Reporter
 from planforge.sources.fleet import require_within_reach
-from planforge.steps.step import Step, with_ancestors
+from planforge.steps.core.step import Step, with_ancestors
 from planforge.store.manifest import Manifest, Slot, timestamp
 
 Action = Literal["built", "reused", "failed", "skipped"]

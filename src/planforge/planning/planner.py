@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from planforge.lineage.revocations import Revocations
 from planforge.planning.failures import Failure, Failures
@@ -10,12 +11,14 @@ from planforge.project.specs import EngineSpec
 from planforge.runtime.errors import InputError
 from planforge.sources.devices import Devices
 from planforge.sources.files import Sources
-from planforge.steps.engine_steps import EngineSteps
-from planforge.steps.model_steps import ModelSteps
-from planforge.steps.orders import OnDevice
-from planforge.steps.step import Step
-from planforge.store.manifest import Manifest
+from planforge.steps.core.plans import ModelPlan
+from planforge.steps.core.records import DeviceConfig
+from planforge.steps.core.step import Step, VariantStep
+from planforge.steps.registry import VARIANT_STEPS
+from planforge.store.manifest import Manifest, Slot
 from planforge.store.store import Store
+
+AnyStep = TypeVar("AnyStep", bound=Step)
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class StepStatus:
 
 
 class Planner:
-    """Sees the user's files as they were when it first looked. Make a new one to look again."""
+    """It caches what it reads of the user's files. Make a new one to see later changes."""
 
     def __init__(self, project: Project) -> None:
         self.project = project
@@ -37,46 +40,44 @@ class Planner:
         self.devices = Devices(project, self.store)
         self.failures = Failures(self.store)
         self.revocations = Revocations(self.store)
-        self._models = {
-            name: ModelSteps(project, name, self.sources, self.devices) for name in project.models
-        }
-        self._engines: dict[tuple[str, str, str], EngineSteps] = {}
-        self._standings: dict[Step, StepStatus] = {}
+        self._models = {name: ModelPlan(project, name, self.sources, self.devices) for name in project.models}
+        self._checked: dict[tuple[str, str, str], list[VariantStep]] = {}
+        self._statuses: dict[Step, StepStatus] = {}
 
-    def model(self, name: str) -> ModelSteps:
+    def model(self, name: str) -> ModelPlan:
         return self._models[name]
 
-    def engine(self, spec: EngineSpec) -> EngineSteps:
-        place = (spec.model, spec.variant, spec.target)
-        if place not in self._engines:
-            steps = EngineSteps(self._models[spec.model], spec)
-            steps.check_sources()
-            self._engines[place] = steps
-        return self._engines[place]
+    def step(self, kind: type[AnyStep], place: EngineSpec | Slot) -> AnyStep:
+        """The step of that class for a model, or for one of its variants on a target."""
+        return kind.of(self._models[place.model], place.variant, place.target).planned()
+
+    def engine_steps(self, spec: EngineSpec) -> list[VariantStep]:
+        """All of one engine's own steps. Its target must have been reached once."""
+        return [step.planned() for step in self._check(spec)]
 
     def check_sources(self, specs: list[EngineSpec]) -> None:
         """Refuse every wrong input of these engines at once, before anything is written."""
         problems: dict[str, str] = {}
         for spec in specs:
             try:
-                self.engine(spec)
+                self._check(spec)
             except InputError as error:
                 problems.setdefault(str(error), spec.model)
         if problems:
             raise InputError("\n".join(f"{model}: {problem}" for problem, model in problems.items()))
 
-    def standing(self, step: Step) -> StepStatus:
-        if step not in self._standings:
-            self._standings[step] = self._assess(step)
-        return self._standings[step]
+    def status(self, step: Step) -> StepStatus:
+        if step not in self._statuses:
+            self._statuses[step] = self._assess(step)
+        return self._statuses[step]
 
     def is_due(self, step: Step) -> bool:
         """Whether `build` must visit it: to make it, or because an earlier result is current again."""
-        result = self.standing(step).result
+        result = self.status(step).result
         return result is None or self.store.heads.get(step.slot.note_name) != result.id
 
     def _stored(self, step: Step, key: str, parents: Mapping[str, Manifest]) -> Manifest | None:
-        """The result that stands for a step, if all of its files are whole."""
+        """The stored result with a step's key, if all of its files are whole."""
         result = self.store.result(key)
         if result is None and (last := self.store.head(step.slot)) and step.asks_for(last, parents):
             result = last
@@ -88,13 +89,21 @@ class Planner:
         return self._unrevoked(self._stored(step, step.key(parents), parents), parents)
 
     def reassess(self) -> None:
-        """Take in results that were stored since."""
-        self._standings.clear()
+        """Forget each step's status, to see the results that were stored meanwhile."""
+        self._statuses.clear()
+
+    def _check(self, spec: EngineSpec) -> list[VariantStep]:
+        model, place = self._models[spec.model], (spec.model, spec.variant, spec.target)
+        if place not in self._checked:
+            model.engine(spec.variant, spec.target, spec)
+            steps = [kind.of(model, spec.variant, spec.target) for kind in VARIANT_STEPS]
+            for step in steps:
+                step.check()
+            self._checked[place] = steps
+        return self._checked[place]
 
     def _assess(self, step: Step) -> StepStatus:
-        parents = {
-            role: result for role, need in step.needs.items() if (result := self.standing(need).result)
-        }
+        parents = {role: result for role, need in step.needs.items() if (result := self.status(need).result)}
         if len(parents) < len(step.needs):
             return StepStatus(None)
         key = step.key(parents)
@@ -112,7 +121,8 @@ class Planner:
         if not (revoked := self.revocations.by_digest):
             return
         read = {file.sha256: file.path for file in step.sources()}
-        for library in step.order.libraries if isinstance(step.order, OnDevice) else ():
-            read.setdefault(library.sha256, str(library.plugin.library))
+        if isinstance(config := step.config, DeviceConfig):
+            for library, plugin in zip(config.libraries, config.plugins, strict=True):
+                read.setdefault(library.sha256, str(plugin.library))
         if found := [revoked[digest].about(path) for digest, path in read.items() if digest in revoked]:
             raise InputError(f"{'; '.join(found)}. Remove or replace the file, then build again.")

@@ -9,29 +9,29 @@ from planforge import __version__
 from planforge.lineage.ancestry import sample_title, title_of
 from planforge.planning.planner import Planner
 from planforge.sources.files import Listing, Selection, contents_digest
-from planforge.steps.keys import canonical
-from planforge.steps.revisions import REVISIONS
-from planforge.steps.step import Step
+from planforge.steps.core.keys import canonical
+from planforge.steps.core.revisions import REVISIONS
+from planforge.steps.core.step import Step
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.manifest import Manifest
 
 _MOST_SETTINGS = 4
-_UNSPOKEN = {"options", "budget", "search"}  # parts of an order that the project file has no word for
+_UNSPOKEN = {"options", "budget", "search"}  # parts of a step's config that the project file has no word for
 
 
 def reasons_for(planner: Planner, step: Step) -> list[str]:
     last = planner.store.head(step.slot)
     if last is None:
-        return [f"{step.slot.kind} has not been made yet" if step.slot.kind != "engine" else "never built"]
+        return [f"{step.kind} has not been made yet" if step.kind != "engine" else "never built"]
     found = [*planner.revocations.spoil(last), *differences(planner, step, last)]
     return list(dict.fromkeys(found)) or ["its record is missing or damaged"]
 
 
 def differences(planner: Planner, step: Step, old: Manifest) -> Iterator[str]:
-    kind = step.slot.kind.replace("_", " ")
-    if old.recipe != step.order.recipe:
+    kind = step.kind.replace("_", " ")
+    if old.recipe != step.recipe:
         yield f"an upgrade of planforge changed how the {kind} is made"
-    revised = [name for name in step.order.revisions if name not in old.settings.get("revisions", ())]
+    revised = [name for name in step.config.revisions if name not in old.settings.get("revisions", ())]
     if old.libraries.get("planforge") != __version__:  # or else the user's own change brought them in
         yield from (f"an upgrade of planforge changed the {kind}: {REVISIONS[name]}" for name in revised)
     yield from _changed_files(old.files, step.digests)
@@ -47,16 +47,16 @@ def differences(planner: Planner, step: Step, old: Manifest) -> Iterator[str]:
             )
     yield from (f"no longer reads {role} data" for role in old.datasets.keys() - step.datasets.keys())
     yield from (f"no longer reads {role}" for role in old.needed - step.needs.keys())
-    standing = planner.standing(step)
-    if standing.key == old.key and not all(map(planner.store.holds, old.outputs.values())):
+    status = planner.status(step)
+    if status.key == old.key and not all(map(planner.store.holds, old.outputs.values())):
         yield f"the stored {kind} is missing or damaged"
 
 
 def _changed_parent(planner: Planner, need: Step, old: Manifest | None) -> list[str]:
-    kind = need.slot.kind.replace("_", " ")
+    kind = need.kind.replace("_", " ")
     if old is None:
         return [f"now reads the {kind}"]
-    current = planner.standing(need).result
+    current = planner.status(need).result
     if current and current.outputs == old.outputs:
         return []
     # Its result may have been reused under a later key, which is then the nearer one to compare with.

@@ -15,10 +15,8 @@ from planforge.planning.planner import Planner
 from planforge.planning.watcher import NOBODY, Watcher
 from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.progress import Reporter
-from planforge.steps.makers import make
-from planforge.steps.step import Step
-from planforge.steps.work import StepContext, StepResult
-from planforge.store.documents import plain
+from planforge.steps.core.context import StepContext
+from planforge.steps.core.step import Step
 from planforge.store.manifest import CANDIDATE, Manifest, Slot, timestamp
 
 _LIBRARIES = ("numpy", "onnx", "onnx-ir", "onnxruntime", "opencv-python-headless")
@@ -48,7 +46,7 @@ class Runner:
             key = step.key(parents)
             try:
                 with _explaining_shortages(self._store.root):
-                    self._results[step.slot] = self._settle(step, key, parents, newer_than)
+                    self._results[step.slot] = self._reuse_or_run(step, key, parents, newer_than)
             except Exception as error:
                 self._errors[step.slot] = error
                 self._planner.failures.put(step.slot, key, Failure.of(error))
@@ -56,7 +54,7 @@ class Runner:
                 raise
         return self._results[step.slot]
 
-    def _settle(
+    def _reuse_or_run(
         self,
         step: Step,
         key: str,
@@ -70,57 +68,54 @@ class Runner:
             result = self._planner.reusable(step, parents)
             # A date in the future comes from a wrong clock, and says nothing of when it was made.
             if result is None or (newer_than and not newer_than <= result.created <= timestamp()):
-                result = self._make(self._work(step, dict(parents), scratch, reporter), key)
+                result = self._commit(step, key, self._context(step, dict(parents), scratch, reporter))
                 self._watcher.made(step.slot, result)
             if is_head:
                 self._store.set_head(step.slot, result)
                 self._planner.failures.clear(step.slot)
         return result
 
-    def _work(
+    def _context(
         self, step: Step, parents: dict[str, Manifest], scratch: Path, reporter: Reporter
     ) -> StepContext:
-        def turn_to(name: str) -> Manifest:
+        def run_candidate(name: str) -> Manifest:
             candidate = step.candidates[name]
             own = {role: self.ensure(need) for role, need in candidate.needs.items()}
-            parents[CANDIDATE + name] = self._settle(candidate, candidate.key(own), own, is_head=False)
+            parents[CANDIDATE + name] = self._reuse_or_run(candidate, candidate.key(own), own, is_head=False)
             return parents[CANDIDATE + name]
 
-        planner = self._planner
+        devices, is_revoked = self._planner.devices, self._planner.revocations.spoil
         return StepContext(
-            step, parents, planner.project, self._store, planner.devices, scratch, reporter, turn_to
+            step.slot.target, parents, self._store, devices, scratch, reporter, run_candidate, is_revoked
         )
 
-    def _make(self, work: StepContext, key: str) -> Manifest:
-        started = time.monotonic()
+    def _commit(self, step: Step, key: str, context: StepContext) -> Manifest:
+        started, records = time.monotonic(), self._store.records
         try:
-            outcome = make(work)
+            result = step.run(context)
         finally:
             # This also explains a failure: half a file gives errors that its finished self would not.
-            _require_unchanged(work.step)
-        manifest = self._manifest(work, key, outcome, time.monotonic() - started)
-        self._store.commit(manifest)
-        return manifest
-
-    def _manifest(self, work: StepContext, key: str, outcome: StepResult, seconds: float) -> Manifest:
-        step, records = work.step, self._store.records
-        return Manifest(
+            _require_unchanged(step)
+        seconds = time.monotonic() - started
+        manifest = Manifest(
             slot=step.slot,
             key=key,
-            recipe=step.order.recipe,
+            recipe=step.recipe,
             files=step.digests,
             datasets={role: records.put(selection.listing) for role, selection in step.datasets.items()},
             settings=step.settings,
-            parents={role: parent.id for role, parent in work.parents.items()},
-            outputs=self._taken(outcome.outputs),
-            state=self._taken(outcome.state),
-            details={role: records.put(detail) for role, detail in outcome.details.items()},
-            facts=plain(outcome.facts),
+            parents={role: parent.id for role, parent in context.parents.items()},
+            outputs=self._taken(result.outputs),
+            state=self._taken(result.state),
+            details={role: records.put(detail) for role, detail in result.details.items()},
+            facts=result.facts.stored(),
             created=timestamp(),
             seconds=round(seconds, 3),
             run=self._run,
             libraries={"planforge": __version__, **{name: _version(name) for name in _LIBRARIES}},
         )
+        self._store.commit(manifest)
+        return manifest
 
     def _taken(self, files: Mapping[str, Path | None]) -> dict[str, str]:
         objects = self._store.objects

@@ -1,4 +1,4 @@
-"""Where each engine of a project stands."""
+"""Whether each engine of a project is fresh, stale, missing or failed, and why."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,8 +9,11 @@ from planforge.planning.reasons import reasons_for
 from planforge.project.specs import EVERYTHING, EngineSpec, Scope, engine_specs
 from planforge.runtime.errors import PlanforgeError
 from planforge.sources.devices import NeverReachedError
-from planforge.steps.step import Step, with_ancestors
-from planforge.store.manifest import Kind, Manifest, Slot
+from planforge.steps.accuracy import AccuracyFacts
+from planforge.steps.benchmark import BenchmarkFacts
+from planforge.steps.core.step import Step, with_ancestors
+from planforge.steps.engine import EngineStep, graph_id
+from planforge.store.manifest import Manifest, Slot
 from planforge.targets.devices import KnownDevice
 
 State = Literal["fresh", "stale", "missing", "failed"]
@@ -28,8 +31,8 @@ class EngineStatus:
     engine: Manifest | None
     """The current engine or, where there is none, the last one."""
     steps: tuple[Step, ...] = ()
-    """Its graph, engine, accuracy and benchmark, if they could be planned."""
-    current: dict[Kind, Manifest] = field(default_factory=dict)
+    """Its own steps, if they could be planned."""
+    current: dict[str, Manifest] = field(default_factory=dict)
     """The results of those steps that are made from today's inputs."""
     due: list[Step] = field(default_factory=list)
     """What `build` would visit, in order."""
@@ -38,9 +41,16 @@ class EngineStatus:
     """What was assumed, or weakens its verdict."""
 
     @property
+    def accuracy(self) -> AccuracyFacts | None:
+        return AccuracyFacts.of(self.current["accuracy"]) if "accuracy" in self.current else None
+
+    @property
+    def benchmark(self) -> BenchmarkFacts | None:
+        return BenchmarkFacts.of(self.current["benchmark"]) if "benchmark" in self.current else None
+
+    @property
     def verdict(self) -> str | None:
-        accuracy = self.current.get("accuracy")
-        return accuracy.facts["verdict"] if accuracy else None
+        return accuracy.verdict if (accuracy := self.accuracy) else None
 
 
 def engine_statuses(planner: Planner, scope: Scope = EVERYTHING) -> list[EngineStatus]:
@@ -52,8 +62,7 @@ def engine_status(planner: Planner, spec: EngineSpec) -> EngineStatus:
     known = (spec, planner.devices.last_known(spec.target), planner.devices.outage(spec.target))
     slot = Slot("engine", spec.model, spec.variant, spec.target)
     try:
-        steps = planner.engine(spec)
-        own = (steps.graph, steps.engine, steps.accuracy, steps.benchmark)
+        own = tuple(planner.engine_steps(spec))
     except NeverReachedError as error:
         last = planner.store.head(slot)
         return EngineStatus(*known, "stale" if last else "missing", [str(error)], last)
@@ -61,27 +70,28 @@ def engine_status(planner: Planner, spec: EngineSpec) -> EngineStatus:
         return EngineStatus(
             *known, "failed", [str(error)], planner.store.head(slot), failure=Failure.of(error)
         )
-    current = {step.slot.kind: result for step in own if (result := planner.standing(step).result)}
+    current = {step.kind: result for step in own if (result := planner.status(step).result)}
     engine = current.get("engine") or planner.store.head(slot)
     if "engine" in current and engine and engine.needed != engine.parents.keys():
-        current["graph"] = planner.store.readable(engine.graph_id) or current["graph"]
+        current["graph"] = planner.store.readable(graph_id(engine)) or current["graph"]
     due = [step for step in with_ancestors(*own) if planner.is_due(step)]
-    failure = next(filter(None, (planner.standing(step).failure for step in due)), None)
+    failure = next(filter(None, (planner.status(step).failure for step in due)), None)
     state: State
     if failure:
         state, reasons = "failed", [failure.message]
     elif "engine" in current:
-        pending = (step for step in own if step.slot.kind not in current)
+        pending = (step for step in own if step.kind not in current)
         state, reasons = "fresh", [_pending(planner, step) for step in pending]
     else:
-        state, reasons = "stale" if engine else "missing", reasons_for(planner, steps.engine)
+        state, reasons = (
+            "stale" if engine else "missing",
+            reasons_for(planner, planner.step(EngineStep, spec)),
+        )
     outage = [known[2]] if known[2] and known[2] not in reasons else []
-    return EngineStatus(
-        *known, state, reasons + outage, engine, own, current, due, failure, tuple(steps.notes())
-    )
+    notes = tuple(note for step in own for note in step.notes())
+    return EngineStatus(*known, state, reasons + outage, engine, own, current, due, failure, notes)
 
 
 def _pending(planner: Planner, step: Step) -> str:
-    what = "the accuracy check" if step.slot.kind == "accuracy" else "the benchmark"
     why = reasons_for(planner, step) if planner.store.head(step.slot) else []
-    return f"{what} is due" + (f": {'; '.join(why)}" if why else "")
+    return f"{step.title} is due" + (f": {'; '.join(why)}" if why else "")

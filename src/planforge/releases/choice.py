@@ -10,7 +10,6 @@ from planforge.project.specs import Scope, engine_specs
 from planforge.releases import gates
 from planforge.releases.catalogue import require_known
 from planforge.releases.release import Member, Timing
-from planforge.store.documents import typed
 
 NOISE = 0.03  # how far apart two benchmarks of one engine may put its median
 _STATES = {"fresh": "not judged yet", "stale": "stale", "missing": "not built", "failed": "failing to build"}
@@ -71,9 +70,9 @@ def _within_noise(slower: Timing, faster: Timing) -> bool:
 def _objections(
     planner: Planner, status: EngineStatus, settings: ReleaseSettings, last: Member | None
 ) -> list[str]:
-    if not {"engine", "accuracy"} <= status.current.keys():
+    if not (accuracy := status.accuracy):
         return [f"it is {_STATES[status.state]} ({'; '.join(status.reasons)}); see `planforge build`"]
-    target, accuracy, latency = status.spec.target, status.current["accuracy"].facts, _latency(status)
+    target, latency = status.spec.target, _latency(status)
     is_same = last and all(
         last.manifests.get(kind) == step.id for kind, step in status.current.items() if kind != "graph"
     )
@@ -90,7 +89,6 @@ def _objections(
 
 
 def _latency(status: EngineStatus) -> Timing | None:
-    benchmark = status.current.get("benchmark")
-    for measurement in benchmark.facts["measurements"] if benchmark else ():
-        return typed(Timing, {"shapes": measurement["shapes"], **measurement["compute"]})
+    for timed in status.benchmark.measurements if status.benchmark else ():
+        return Timing(timed.shapes, timed.compute.p50, timed.compute.p99, timed.compute.std)
     return None

@@ -14,9 +14,9 @@ from planforge.releases.release import Member, PluginFile, Release
 from planforge.releases.signing.envelopes import key_id, load_private_key
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import TensorSpec
-from planforge.steps.orders import BuildEngine
+from planforge.steps.engine import EngineFacts, EngineStep
 from planforge.store.blobs import DamagedRecordError
-from planforge.store.documents import digest_of, typed
+from planforge.store.documents import digest_of
 from planforge.store.manifest import timestamp
 
 _ID_LENGTH = 12
@@ -50,7 +50,7 @@ def draft(planner: Planner, ledger: Ledger, name: str, target: str) -> Draft:
     signed_by = key_id(load_private_key(key).public_key()) if key else None
     # Figures are left out: timing or judging the same engines again makes no new release.
     identity = {
-        model: (member.variant, member.manifests["engine"], member.preprocessing, member.accuracy["data"])
+        model: (member.variant, member.manifests["engine"], member.preprocessing, member.check.data)
         for model, member in models.items()
     }
     libraries = [plugin.library for member in models.values() for plugin in member.plugins]
@@ -67,7 +67,7 @@ def draft(planner: Planner, ledger: Ledger, name: str, target: str) -> Draft:
             f"{model}: {note}"
             for model, member in models.items()
             if not (last and model in last.models)
-            for note in first_release_notes(member.accuracy, settings)
+            for note in first_release_notes(member.check, settings)
         ],
     )
 
@@ -85,39 +85,40 @@ def _last_release(ledger: Ledger, name: str, target: str, settings: ReleaseSetti
 def _member(planner: Planner, choice: Choice, files: dict[str, str]) -> Member:
     """A model's entry in the release. The model's files are added to `files`."""
     spec, steps = choice.status.spec, choice.status.current
-    engine, order = steps["engine"], planner.engine(spec).engine.order
-    assert isinstance(order, BuildEngine)
+    engine, config = steps["engine"], planner.step(EngineStep, spec).config
+    facts = EngineFacts.of(engine)
 
     def add(suffix: str, digest: str | None) -> str | None:
         if digest:
             files[f"{spec.model}.{suffix}"] = digest
         return digest and f"{spec.model}.{suffix}"
 
-    compiled = engine.state.get("timing_cache") if order.device.runtime == "rtx" else None
+    compiled = engine.state.get("timing_cache") if config.device.runtime == "rtx" else None
     signature = planner.sources.model(spec.model).signature
     plugins = tuple(
         PluginFile(
-            add(f"plugin{index}.so", engine.outputs.get(f"plugin:{index}")) or str(library.plugin.library),
+            add(f"plugin{index}.so", engine.outputs.get(f"plugin:{index}"))
+            or str(config.plugins[index].library),
             library.symbols,
             library.sha256,
             library.on_target,
         )
-        for index, library in enumerate(order.libraries)
+        for index, library in enumerate(config.libraries)
     )
     return Member(
         variant=spec.variant,
-        precision=engine.facts["precision"],
+        precision=facts.precision,
         engine=str(add("engine", engine.outputs["engine"])),
         sha256=engine.outputs["engine"],
         plugins=plugins,
         calibration_cache=add("calibration.cache", steps["graph"].outputs.get("calibration_cache")),
         runtime_cache=add("runtime.cache", compiled if compiled and planner.store.holds(compiled) else None),
-        dla_core=order.options.dla_core,
-        inputs=tuple(_named(engine.facts["inputs"], signature.inputs)),
-        outputs=tuple(_named(engine.facts["outputs"], signature.outputs)),
-        profiles=order.profiles,
+        dla_core=config.options.dla_core,
+        inputs=tuple(_named(facts.inputs, signature.inputs)),
+        outputs=tuple(_named(facts.outputs, signature.outputs)),
+        profiles=config.profiles,
         preprocessing=preprocessing(planner.store, steps["accuracy"]),
-        builder=order.options,
+        builder=config.options,
         accuracy=steps["accuracy"].facts,
         latency=choice.latency,
         manifests={kind: step.id for kind, step in steps.items() if kind != "graph"},
@@ -125,10 +126,10 @@ def _member(planner: Planner, choice: Choice, files: dict[str, str]) -> Member:
     )
 
 
-def _named(built: object, declared: Iterable[TensorSpec]) -> Iterator[TensorSpec]:
+def _named(built: Iterable[TensorSpec], declared: Iterable[TensorSpec]) -> Iterator[TensorSpec]:
     """The engine's types and sizes, with the model's names for the dimensions that are still dynamic."""
     shapes = {spec.name: spec.shape for spec in declared}
-    for spec in typed(list[TensorSpec], built):
+    for spec in built:
         names = {axis: size for axis, size in enumerate(shapes.get(spec.name, ())) if isinstance(size, str)}
         yield replace(
             spec,

@@ -1,10 +1,8 @@
 """What keeps an engine from shipping. Missing evidence never counts as a pass."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
-from planforge.accuracy.verdict import Verdict
 from planforge.lineage.revocations import Revocations
 from planforge.planning.planner import Planner
 from planforge.project.shipping import Destination, ReleaseSettings
@@ -12,10 +10,9 @@ from planforge.project.specs import Scope, engine_specs
 from planforge.releases.release import Member, Release, Timing
 from planforge.runtime.builder.layers import why_not_on_dla
 from planforge.runtime.errors import PlanforgeError
-from planforge.runtime.messages import Layer
-from planforge.steps.keys import keyed
+from planforge.steps.accuracy import AccuracyFacts, verdict_of, was_judged_by
+from planforge.steps.engine import EngineConfig, layers_of
 from planforge.store.blobs import DamagedRecordError
-from planforge.store.documents import typed
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
@@ -30,14 +27,14 @@ class GateError(PlanforgeError):
     """A gate refused an engine or a release."""
 
 
-def accuracy_objections(facts: Mapping[str, Any], destination: Destination) -> Iterator[str]:
-    if facts["verdict"] != "pass":
+def accuracy_objections(facts: AccuracyFacts, destination: Destination) -> Iterator[str]:
+    if facts.verdict != "pass":
         yield _failure(facts)
         return
-    if facts["basis"] != "measured" and not destination.accept_simulated:
+    if facts.basis != "measured" and not destination.accept_simulated:
         yield "its accuracy was only simulated; build on a GPU, or give the target `accept_simulated: true`"
     accepted = destination.accept_generated
-    if facts["data"] == "generated" and not (destination.accept_simulated if accepted is None else accepted):
+    if facts.data == "generated" and not (destination.accept_simulated if accepted is None else accepted):
         yield (
             "it was judged on generated inputs; give the model `validation: {dataset: NAME}`, "
             "or the target `accept_generated: true`"
@@ -46,9 +43,8 @@ def accuracy_objections(facts: Mapping[str, Any], destination: Destination) -> I
 
 def dla_objections(store: Store, engine: Manifest) -> Iterator[str]:
     """Object to a DLA engine that has no layer on the DLA, as earlier versions of planforge could build."""
-    if engine.settings["options"]["dla_core"] is not None:
-        layers = typed(list[Layer], store.records.get(engine.details["layers"]))
-        yield from filter(None, [why_not_on_dla(layers)])
+    if EngineConfig.of(engine).options.dla_core is not None:
+        yield from filter(None, [why_not_on_dla(layers_of(store, engine))])
 
 
 def latency_objections(latency: Timing | None, limit: float | None) -> Iterator[str]:
@@ -59,7 +55,7 @@ def latency_objections(latency: Timing | None, limit: float | None) -> Iterator[
 
 
 def regressions(
-    accuracy: Mapping[str, Any], latency: Timing | None, last: Member, settings: ReleaseSettings
+    accuracy: AccuracyFacts, latency: Timing | None, last: Member, settings: ReleaseSettings
 ) -> Iterator[str]:
     """How an engine is worse than the last release's. A gate with nothing to compare objects too."""
     before, allowed = last.latency, settings.max_slowdown
@@ -74,7 +70,7 @@ def regressions(
                 f"and `max_slowdown` is {allowed:g}"
             )
     for figure, gate, needs in _FIGURES:
-        old, new, drop = last.accuracy.get(figure), accuracy.get(figure), getattr(settings, gate)
+        old, new, drop = getattr(last.check, figure), getattr(accuracy, figure), getattr(settings, gate)
         if drop is None:
             continue
         if new is None:
@@ -85,11 +81,11 @@ def regressions(
             yield f"its {figure} is {new:.4g} against the last release's {old:.4g}, and `{gate}` is {drop:g}"
 
 
-def first_release_notes(accuracy: Mapping[str, Any], settings: ReleaseSettings) -> Iterator[str]:
+def first_release_notes(accuracy: AccuracyFacts, settings: ReleaseSettings) -> Iterator[str]:
     if gates := ", ".join(f"`{gate}`" for gate in settings.regression_gates):
         yield f"this is its first release, so {gates} had nothing to compare it with"
     for figure, gate, needs in _FIGURES:
-        if gate in settings.regression_gates and accuracy.get(figure) is None:
+        if gate in settings.regression_gates and getattr(accuracy, figure) is None:
             yield f"`{gate}` will refuse the next release, since it takes {needs}"
 
 
@@ -112,7 +108,7 @@ def require_shippable(planner: Planner, release: Release, target: str) -> None:
         objections = [
             *planner.revocations.behind(engine).values(),
             *dla_objections(store, engine),
-            *accuracy_objections(judgement.facts, planner.project.targets[target]),
+            *accuracy_objections(AccuracyFacts.of(judgement), planner.project.targets[target]),
             *_misses_todays_gates(planner, judgement, member, model, target),
             *latency_objections(member.latency, settings.latency_limit(target) if settings else None),
         ]
@@ -125,8 +121,8 @@ def failed_gates(planner: Planner, release: Release, model: str, target: str) ->
     """Why an engine that passed when it was released does not pass today."""
     member = release.models[model]
     judgement = _last_judgement(planner.store, planner.store.manifest(member.manifests["engine"]), member)
-    if judgement.facts["verdict"] == "fail":
-        return [_failure(judgement.facts)]
+    if AccuracyFacts.of(judgement).verdict == "fail":
+        return [_failure(AccuracyFacts.of(judgement))]
     return _misses_todays_gates(planner, judgement, member, model, target)
 
 
@@ -135,24 +131,23 @@ def _misses_todays_gates(
 ) -> list[str]:
     """Hold an old verdict to today's gates. Tighter gates may build a new engine and not judge this one."""
     project = planner.project
-    if judgement.facts["verdict"] != "pass" or model not in project.models:
+    if AccuracyFacts.of(judgement).verdict != "pass" or model not in project.models:
         return []
     specs = [spec for spec in engine_specs(project, Scope([model])) if spec.target == target]
     own = [spec for spec in specs if spec.variant == member.variant]
     successors = own or [spec for spec in specs if spec.settings.precision == member.precision]
-    judged_by = judgement.settings["budget"]["accuracy"]
-    if any(keyed(spec.accuracy) == judged_by for spec in successors):
+    if any(was_judged_by(judgement, spec.accuracy) for spec in successors):
         return []
     from planforge.accuracy.review import shortfalls  # an audit seldom needs NumPy
 
-    verdict = typed(Verdict, planner.store.records.get(judgement.details["verdict"]))
+    verdict = verdict_of(planner.store, judgement)
     missed = min((list(shortfalls(verdict, spec.accuracy)) for spec in successors), key=len, default=[])
     return [f"it misses today's accuracy gates: {'; '.join(missed)}"] if missed else []
 
 
-def _failure(facts: Mapping[str, Any]) -> str:
-    told = "; ".join(facts["failures"])
-    return f"it failed its accuracy check: {told}" if facts["verdict"] else told
+def _failure(facts: AccuracyFacts) -> str:
+    told = "; ".join(facts.failures)
+    return f"it failed its accuracy check: {told}" if facts.verdict else told
 
 
 def _last_judgement(store: Store, engine: Manifest, member: Member) -> Manifest:
@@ -162,5 +157,5 @@ def _last_judgement(store: Store, engine: Manifest, member: Member) -> Manifest:
         with suppress(DamagedRecordError):  # the planner has it judged again
             judgements.append(store.manifest(record_id))
     own = [each for each in judgements if each.slot == judgements[0].slot]
-    standing = store.head(own[0].slot)
-    return standing if standing and standing in own else max(own, key=lambda each: each.created)
+    head = store.head(own[0].slot)
+    return head if head and head in own else max(own, key=lambda each: each.created)

@@ -6,6 +6,7 @@ from typing import Any
 
 from planforge.runtime.inference.release import FORMAT, RECORD
 from planforge.runtime.messages import BuilderOptions, Fingerprint, Profile, Shape, TensorSpec
+from planforge.steps.accuracy import AccuracyFacts
 from planforge.store.store import Store
 
 STATEMENT = "provenance.json"
@@ -55,6 +56,10 @@ class Member:
     manifests: dict[str, str]
     """The manifest IDs of its engine, accuracy and benchmark steps."""
     chosen_because: str
+
+    @property
+    def check(self) -> AccuracyFacts:
+        return AccuracyFacts.model_validate(self.accuracy)
 
 
 @dataclass(frozen=True)

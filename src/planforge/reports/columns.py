@@ -1,13 +1,19 @@
 """Reading the table's columns out of manifests."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from planforge.precision.formats import FORMATS
 from planforge.precision.summary import UNKNOWN
 from planforge.reports.row import Row
 from planforge.reports.subjects import Subject
+from planforge.runtime.messages import Latency, Measurement, Shape
+from planforge.steps.accuracy import AccuracyFacts
+from planforge.steps.baseline import BaselineFacts
+from planforge.steps.benchmark import BenchmarkFacts
+from planforge.steps.convert import ConvertFacts
+from planforge.steps.engine import EngineConfig, EngineFacts
 from planforge.store.manifest import Manifest
 
 Columns = dict[str, Any]
@@ -24,32 +30,33 @@ def rows_of(subject: Subject) -> list[Row]:
         "asked_precision": subject.precision,
     }
     if "engine" in results:
-        shared |= _engine(results["engine"], results["graph"])
+        shared |= _engine(results["engine"], ConvertFacts.of(results["graph"]))
     if "accuracy" in results:
-        shared |= _accuracy(results["accuracy"].facts)
+        shared |= _accuracy(AccuracyFacts.of(results["accuracy"]))
     timed = results.get(slot.kind)
     if timed is None:
         return [Row(**shared, status="missing")]
     shared |= {"recorded_at": timed.created, "manifest": timed.id}
     if slot.kind == "baseline":
         return [Row(**shared, **_baseline(timed, subject.first_input), status="measured")]
+    benchmark = BenchmarkFacts.of(timed)
     measured = [
         Row(**shared, **_measurement(each, results["engine"]), status="measured")
-        for each in timed.facts["measurements"]
+        for each in benchmark.measurements
     ]
-    return measured or [Row(**shared, status="no_gpu", reason=timed.facts["reason"])]
+    return measured or [Row(**shared, status="no_gpu", reason=benchmark.reason)]
 
 
-def _engine(engine: Manifest, graph: Manifest) -> Columns:
-    device = engine.settings["device"]
+def _engine(engine: Manifest, graph: ConvertFacts) -> Columns:
+    facts = EngineFacts.of(engine)
     return {
-        "runtime": f"{device['runtime']} {device['tensorrt']}",
-        "precision": engine.facts["precision"],
-        **_shares(engine.facts["shares"], graph.facts["shares"]),
-        "lifted_layers": graph.facts["lifted"],
-        "engine_bytes": engine.facts["bytes"],
-        "build_seconds": engine.facts["build_seconds"],
-        "warm_build": engine.facts["warm"],
+        "runtime": EngineConfig.of(engine).device.version,
+        "precision": facts.precision,
+        **_shares(facts.shares, graph.shares),
+        "lifted_layers": graph.lifted,
+        "engine_bytes": facts.bytes,
+        "build_seconds": facts.build_seconds,
+        "warm_build": facts.warm,
         "engine_sha256": engine.outputs["engine"],
     }
 
@@ -66,55 +73,54 @@ def _shares(built: Mapping[str, float], planned: Mapping[str, float]) -> Columns
     }
 
 
-def _accuracy(facts: Mapping[str, Any]) -> Columns:
+def _accuracy(facts: AccuracyFacts) -> Columns:
     return {
-        "accuracy": facts["verdict"],
-        "accuracy_basis": facts["basis"],
-        "accuracy_data": facts["data"],
-        "accuracy_samples": facts.get("samples"),
-        "accuracy_failures": "; ".join(facts["failures"]) or None,
-        **{name: facts.get(name) for name in ("cosine", "snr_db", "top1_agreement", "top1", "top1_drop")},
+        "accuracy": facts.verdict,
+        "accuracy_basis": facts.basis,
+        "accuracy_data": facts.data,
+        "accuracy_samples": facts.samples,
+        "accuracy_failures": "; ".join(facts.failures) or None,
+        **facts.model_dump(include={"cosine", "snr_db", "top1_agreement", "top1", "top1_drop"}),
     }
 
 
-def _measurement(facts: Mapping[str, Any], engine: Manifest) -> Columns:
+def _measurement(timed: Measurement, engine: Manifest) -> Columns:
     alike = ("load_seconds", "gpu", "sm_clock_mhz", "memory_clock_mhz", "power_mode", "unstable")
     # A manifest's keys are sorted, so the layers and the inputs have lost their order.
-    first_input = next((facts["shapes"][spec["name"]] for spec in engine.facts["inputs"]), ())
-    slowest = sorted(facts["slowest_layers"].items(), key=lambda layer: -layer[1])
+    first_input = next((timed.shapes[spec.name] for spec in EngineFacts.of(engine).inputs), ())
+    slowest = sorted(timed.slowest_layers.items(), key=lambda layer: -layer[1])
     return {
-        **_timing(facts, facts["throughput"], first_input),
-        **_latency("compute", facts),
-        **{name: facts[name] for name in alike},
-        "device_memory_bytes": facts["device_memory"],
+        **_timing(timed, timed.throughput, first_input),
+        **_latency("compute", timed.compute),
+        **{name: getattr(timed, name) for name in alike},
+        "device_memory_bytes": timed.device_memory,
         "slowest_layers": json.dumps(dict(slowest)) if slowest else None,
-        "timed_data": facts["data"],
+        "timed_data": timed.data,
     }
 
 
 def _baseline(baseline: Manifest, first_input: str | None) -> Columns:
-    facts = baseline.facts
+    facts = BaselineFacts.of(baseline)
     return {
-        **_timing(facts, 1000 / facts["end_to_end"]["mean"], facts["shapes"].get(first_input, ())),
+        **_timing(facts, 1000 / facts.end_to_end.mean, facts.shapes.get(first_input or "", ())),
         "runtime": f"onnxruntime {baseline.libraries['onnxruntime']}",
         "precision": "fp32",
         "timed_data": "generated",
     }
 
 
-def _timing(facts: Mapping[str, Any], queries_per_second: float, first_input: Sequence[int]) -> Columns:
-    shapes: dict[str, Sequence[int]] = facts["shapes"]
+def _timing(timed: Measurement | BaselineFacts, queries_per_second: float, first_input: Shape) -> Columns:
     batch_size = first_input[0] if first_input else 1
     return {
-        "shapes": " ".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items()),
+        "shapes": " ".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in timed.shapes.items()),
         "batch_size": batch_size,
-        **_latency("end_to_end", facts),
+        **_latency("end_to_end", timed.end_to_end),
         "queries_per_second": queries_per_second,
         "frames_per_second": queries_per_second * batch_size,
-        "iterations": facts["iterations"],
-        "method": facts["method"],
+        "iterations": timed.iterations,
+        "method": timed.method,
     }
 
 
-def _latency(span: str, facts: Mapping[str, Any]) -> Columns:
-    return {f"{span}_{figure}_ms": value for figure, value in facts[span].items()}
+def _latency(span: str, latency: Latency) -> Columns:
+    return {f"{span}_{figure}_ms": value for figure, value in vars(latency).items()}

@@ -20,6 +20,7 @@ from planforge.reports.table import Table
 from planforge.reports.wording import printable, size
 from planforge.runtime.files import write_atomically
 from planforge.runtime.progress import SILENT, Reporter
+from planforge.steps.convert import summary_of
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.manifest import Manifest
 
@@ -111,11 +112,11 @@ class _Page:
 
     def _lifted(self, graph: Manifest) -> list[Lift]:
         try:
-            lifted = self._planner.store.records.get(graph.details["summary"])["lifted"]
+            lifted = summary_of(self._planner.store, graph).lifted
         except DamagedRecordError as error:
             self._graph.problems.add(str(error))
             return []
-        return sorted((Lift(**each) for each in lifted), key=lambda lift: -lift.share)
+        return sorted(lifted, key=lambda lift: -lift.share)
 
 
 def _concerns(rows: Sequence[Row]) -> dict[tuple[str, str], list[Row]]:

@@ -7,8 +7,9 @@ from planforge.planning.planner import Planner
 from planforge.planning.status import EngineStatus, engine_statuses
 from planforge.reports.row import Status
 from planforge.runtime.errors import PlanforgeError
-from planforge.steps.step import Step
-from planforge.store.manifest import Kind, Manifest, Slot
+from planforge.steps.baseline import BaselineStep
+from planforge.steps.core.step import Step
+from planforge.store.manifest import Manifest, Slot
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Subject:
     slot: Slot
     """Of the step that times it."""
     precision: str
-    results: dict[Kind, Manifest] = field(default_factory=dict)
+    results: dict[str, Manifest] = field(default_factory=dict)
     gap: Gap | None = None
     first_input: str | None = None
     """Of a baseline's model. Its first dimension is the batch."""
@@ -44,8 +45,8 @@ def baseline_steps(planner: Planner) -> Iterator[Step]:
     """For the models that are prepared already, so that the table never builds what nobody asked for."""
     for model in map(planner.model, planner.project.models):
         try:
-            if model.runs_on_cpu and planner.standing(model.baseline).key:
-                yield model.baseline
+            if model.runs_on_cpu and planner.status(step := BaselineStep.of(model).planned()).key:
+                yield step
         except PlanforgeError:  # the rows of its engines say what is wrong with the model
             continue
 
@@ -66,10 +67,10 @@ def _gap(status: EngineStatus) -> Gap | None:
 
 
 def _baseline(planner: Planner, step: Step) -> Subject:
-    standing = planner.standing(step)
-    if standing.result:
+    status = planner.status(step)
+    if status.result:
         first_input = next((spec.name for spec in planner.model(step.slot.model).signature.inputs), None)
-        return Subject(step.slot, "fp32", {"baseline": standing.result}, first_input=first_input)
-    failure = standing.failure
+        return Subject(step.slot, "fp32", {"baseline": status.result}, first_input=first_input)
+    failure = status.failure
     gap = Gap("failed", failure.message) if failure else Gap("missing", "it has not been timed yet")
     return Subject(step.slot, "fp32", gap=gap)

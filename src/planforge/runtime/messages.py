@@ -63,6 +63,10 @@ class Fingerprint:
     l4t: str | None = None
 
     @property
+    def version(self) -> str:
+        return f"{self.runtime} {self.tensorrt}"
+
+    @property
     def release(self) -> tuple[int, ...]:
         """TensorRT's major and minor number."""
         return tuple(int(part) for part in self.tensorrt.split(".")[:2])

@@ -26,7 +26,7 @@ from planforge.scheduling.retries import (
 from planforge.scheduling.settling import Settling
 from planforge.sources.devices import Devices
 from planforge.sources.plugins import files_on_target
-from planforge.steps.step import Step, with_ancestors
+from planforge.steps.core.step import Step, with_ancestors
 from planforge.store.documents import digest_of
 from planforge.targets.devices import SEEN_PRECISION
 
@@ -132,7 +132,7 @@ class Agenda:
         blocked: set[Step] = set()
         wanted: list[Step] = []
         for step in with_ancestors(*status.steps) if status.due else ():
-            failure, needs = self._planner.standing(step).failure, step.needs.values()
+            failure, needs = self._planner.status(step).failure, step.needs.values()
             if (failure and not failure.passing) or blocked.intersection(needs):
                 blocked.add(step)
             elif step in status.due or any(need in wanted for need in needs):
@@ -185,7 +185,7 @@ def _inputs_of(target: str, steps: list[Step]) -> str:
     read = [
         [
             step.slot,
-            step.order.recipe,
+            step.recipe,
             step.settings,
             step.digests,
             [d.digest for d in step.datasets.values()],

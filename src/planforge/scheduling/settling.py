@@ -7,7 +7,7 @@ from pathlib import Path
 from planforge.datasets.sources import read_source
 from planforge.project.schema import Project
 from planforge.runtime.errors import InputError
-from planforge.steps.step import Step
+from planforge.steps.core.step import Step
 
 
 class Settling:

@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-
-from pydantic import BaseModel, Field
 
 from planforge.project.model import OnTarget, PluginSettings
 from planforge.project.schema import Project
@@ -17,13 +16,13 @@ from planforge.targets.devices import KnownDevice
 USUAL_FOLDERS = (".", "build", "lib", "plugins", "plugins/build")
 
 
-class Library(BaseModel, frozen=True, defer_build=True):
-    """A plugin library. It is keyed by its contents, not by its path."""
+@dataclass(frozen=True)
+class Library:
+    """A plugin library as a step's key has it: by its contents, not by its path."""
 
     sha256: str
     symbols: tuple[str, ...]
     on_target: bool
-    plugin: Plugin = Field(exclude=True)
 
 
 def files_on_target(project: Project, target: str) -> tuple[str, ...]:
@@ -62,7 +61,7 @@ def find_here(library: str, home: Path, search_paths: Sequence[Path] = ()) -> Pa
 
 def library_of(
     location: Path | str, settings: PluginSettings, sources: Sources, device: KnownDevice
-) -> Library:
+) -> tuple[Library, Plugin]:
     here = isinstance(location, Path)
     digest = sources.file(location, "the plugin library").sha256 if here else device.files.get(str(location))
     if digest is None:
@@ -70,8 +69,7 @@ def library_of(
             f"the plugin library {location} was not on the target when that was last reached; "
             "put it there, or correct `on_target`"
         )
-    plugin = Plugin(location, settings.symbols)
-    return Library(sha256=digest, symbols=settings.symbols, on_target=not here, plugin=plugin)
+    return Library(digest, settings.symbols, not here), Plugin(location, settings.symbols)
 
 
 def _for_target(settings: PluginSettings, target: str) -> str | OnTarget | None:

@@ -3,17 +3,12 @@
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from planforge.store.documents import digest_of
 
-Kind = Literal[
-    "prepared", "statistics", "calibration_cache", "graph", "engine", "accuracy", "benchmark", "baseline"
-]
-
-
 CANDIDATE = "candidate:"
-"""Starts the role of a parent that a step turned to as it ran."""
+"""Starts the role of a parent that a step chose from its candidates as it ran."""
 
 
 def timestamp() -> str:
@@ -24,7 +19,7 @@ def timestamp() -> str:
 class Slot(NamedTuple):
     """A step's place in a project. Names are recorded, never keyed, so renaming rebuilds nothing."""
 
-    kind: Kind
+    kind: str
     model: str
     variant: str | None = None
     target: str | None = None
@@ -59,6 +54,7 @@ class Manifest:
     details: dict[str, str]
     """Records too long to read with every plan, such as an engine's layers."""
     facts: dict[str, Any]
+    """Read these with the step's `Facts` class."""
     created: str
     seconds: float
     run: str | None
@@ -72,11 +68,6 @@ class Manifest:
     def needed(self) -> set[str]:
         """The roles of the parents that its key covers."""
         return {role for role in self.parents if not role.startswith(CANDIDATE)}
-
-    @property
-    def graph_id(self) -> str:
-        """For an engine, the manifest of the graph that was built."""
-        return self.parents.get(CANDIDATE + self.facts.get("typing", ""), self.parents["graph"])
 
     @classmethod
     def from_record(cls, record_id: str, record: dict[str, Any]) -> "Manifest":

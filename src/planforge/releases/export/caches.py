@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from planforge.calibration.cache import CalibrationCache, assume_reader
 from planforge.planning.planner import Planner
 from planforge.planning.status import EngineStatus, engine_status
-from planforge.precision.summary import Summary
 from planforge.project.specs import Scope, engine_specs, targets_of
 from planforge.releases.catalogue import releases_of, require_known
 from planforge.releases.export.formats import Exported, ExportRequest
@@ -15,7 +14,8 @@ from planforge.releases.release import Release
 from planforge.runtime.deploy.deployment import inside
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.files import write_atomically
-from planforge.store.documents import typed
+from planforge.steps.convert import ConvertFacts, ConvertStep, summary_of
+from planforge.steps.engine import graph_id
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
@@ -88,21 +88,19 @@ def _calibrated(planner: Planner, model: str, target: str, variant: str | None) 
     """The named variant if it is calibrated, or else all that are."""
     own = [target] if target in targets_of(planner.project, model) else []
     specs = engine_specs(planner.project, Scope([model], (), own))
-    specs = [spec for spec in specs if "ranges" in planner.engine(spec).graph.needs]
+    specs = [spec for spec in specs if "ranges" in planner.step(ConvertStep, spec).needs]
     return [
         engine_status(planner, spec) for spec in [each for each in specs if each.variant == variant] or specs
     ]
 
 
 def _objections(planner: Planner, status: EngineStatus) -> Iterator[str]:
-    if not {"engine", "accuracy"} <= status.current.keys():
+    if not (accuracy := status.accuracy):
         yield f"it is not current ({'; '.join(status.reasons)}); run `planforge build`"
         return
     yield from planner.revocations.behind(status.current["engine"]).values()
-    if status.verdict == "fail":
-        yield (
-            f"its engine failed its accuracy check: {'; '.join(status.current['accuracy'].facts['failures'])}"
-        )
+    if accuracy.verdict == "fail":
+        yield (f"its engine failed its accuracy check: {'; '.join(accuracy.failures)}")
 
 
 def _cache_of(store: Store, model: str, variant: str, engine: Manifest) -> JudgedCache:
@@ -110,7 +108,7 @@ def _cache_of(store: Store, model: str, variant: str, engine: Manifest) -> Judge
     from planforge.graph.io.files import load
     from planforge.precision.quantize.implicit import float_tensors
 
-    graph = store.manifest(engine.graph_id)
+    graph = store.manifest(graph_id(engine))
     digests = graph.outputs["calibration_cache"], store.manifest(graph.parents["prepared"]).outputs["graph"]
     if not all(map(store.holds, digests)):
         raise PlanforgeError(
@@ -118,7 +116,7 @@ def _cache_of(store: Store, model: str, variant: str, engine: Manifest) -> Judge
         )
     cache, summary = (
         CalibrationCache.read(store.objects.path(digests[0])),
-        typed(Summary, store.records.get(graph.details["summary"])),
+        summary_of(store, graph),
     )
     held = float_tensors(load(store.objects.path(digests[1])).graph, {lift.node for lift in summary.lifted})
     ranges = {name: amax for name, amax in cache.ranges.items() if name not in held}
@@ -128,7 +126,7 @@ def _cache_of(store: Store, model: str, variant: str, engine: Manifest) -> Judge
         )
     differs = (
         "pins its float layers"
-        if graph.facts["reads_cache"]
+        if ConvertFacts.of(graph).reads_cache
         else "has Q/DQ nodes, whose weights and ranges may be tuned"
     )
     left_out = len(cache.ranges) - len(ranges)

@@ -12,20 +12,20 @@ from planforge.graph.passes.prepare import specialise
 from planforge.graph.passes.shapes import fix_shapes
 from planforge.runtime.messages import Profile
 from planforge.runtime.samples import Feed
-from planforge.steps.work import StepContext
+from planforge.steps.core.context import StepContext
 
 
-def prepared_model(work: StepContext) -> ir.Model:
-    return load(work.made("prepared", "graph"))
+def prepared_model(context: StepContext) -> ir.Model:
+    return load(context.made("prepared", "graph"))
 
 
-def sized_model(work: StepContext, profiles: Sequence[Profile]) -> ir.Model:
+def sized_model(context: StepContext, profiles: Sequence[Profile]) -> ir.Model:
     """The FP32 reference: the prepared graph at the profiles' shapes, with every one of its tensors."""
-    return fix_shapes(prepared_model(work), profiles)
+    return fix_shapes(prepared_model(context), profiles)
 
 
-def for_target(work: StepContext, model: ir.Model, profiles: Sequence[Profile]) -> ir.Model:
-    abilities = work.device.abilities
+def for_target(context: StepContext, model: ir.Model, profiles: Sequence[Profile]) -> ir.Model:
+    abilities = context.devices.require(str(context.target)).device.abilities
     return specialise(model, profiles, abilities.max_opset, abilities.operators)
 
 

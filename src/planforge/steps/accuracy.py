@@ -1,0 +1,158 @@
+"""Judging an engine's outputs against the FP32 reference."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Literal, Self
+
+from pydantic import Field
+
+from planforge.accuracy.settings import AccuracySettings
+from planforge.accuracy.verdict import Verdict
+from planforge.datasets.settings import ImageSettings
+from planforge.runtime.messages import (
+    Profile,
+)
+from planforge.sources.files import Selection
+from planforge.steps.core import revisions
+from planforge.steps.core.context import StepContext, StepResult
+from planforge.steps.core.keys import keyed
+from planforge.steps.core.plans import Data
+from planforge.steps.core.records import AccuracyBudget, CheckFacts
+from planforge.steps.core.step import REFERENCE_VARIANT, Asset, AssetKey, Step, VariantStep, dataset_asset
+from planforge.steps.engine import EngineRunConfig, EngineStep
+from planforge.steps.prepare import PrepareStep
+from planforge.store.documents import typed
+from planforge.store.hashes import HashedFile
+from planforge.store.manifest import Manifest
+from planforge.store.store import Store
+
+Reference = Literal["onnx", "fp32_engine", "supplied"]
+
+
+class AccuracyConfig(EngineRunConfig, frozen=True):
+    profiles: tuple[Profile, ...]
+    budget: AccuracyBudget
+    data: Data
+    reference: Reference
+    runs_on_cpu: bool
+    label_problem: str | None = Field(default=None, exclude=True)
+
+
+class AccuracyFacts(CheckFacts, frozen=True):
+    """Its fields are `accuracy` in the JSON of `status`, `convert` and a release."""
+
+    basis: Literal["measured", "simulated"] | None
+    data: Data | None
+    reference: Reference | None
+    samples: int | None = None
+    cosine: float | None = None
+    snr_db: float | None = None
+    top1_agreement: float | None = None
+    top1: float | None = None
+    top1_drop: float | None = None
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def unjudged(cls, why: str, data: Data | None = None, reference: Reference | None = None) -> Self:
+        return cls(verdict=None, basis=None, data=data, reference=reference, failures=(f"not judged: {why}",))
+
+    @property
+    def summary(self) -> str:
+        return f"{self.verdict} ({self.basis}, {str(self.data).replace('_', ' ')})"
+
+
+class AccuracyStep(VariantStep):
+    kind = "accuracy"
+    title = "the accuracy check"
+    facts = AccuracyFacts
+    asset = Asset(
+        "Outputs against the FP32 reference: measured on a GPU, simulated without one.", check_of=EngineStep
+    )
+
+    @property
+    def engine(self) -> EngineStep:
+        return EngineStep.of(self.model, self.slot.variant, self.slot.target)
+
+    def depends_on(self) -> dict[str, Step]:
+        needs = {"prepared": PrepareStep.of(self.model), "graph": self.engine.graph, "engine": self.engine}
+        if self._reference == "fp32_engine":
+            needs["reference"] = EngineStep.of(self.model, REFERENCE_VARIANT, self.slot.target)
+        return needs
+
+    def source_assets(self) -> Iterable[AssetKey]:
+        validation = self.model.section.validation
+        return dataset_asset(validation.dataset if validation else self.model.calibration_dataset)
+
+    def check(self) -> None:
+        _ = self.datasets, self.files
+
+    def notes(self) -> Iterator[str]:
+        calibration, validation = self.model.calibration_data(), self.datasets.get("validation")
+        has_pictures = any(data and data.is_pictures for data in (calibration, validation))
+        for each in self.plan.layout.inputs if has_pictures else ():
+            if each.value is None and each.image is None:
+                yield f"input {each.name!r} has no `image` section, so this assumes {ImageSettings()}"
+            if each.name in self.model.signature.scaled_inputs and (each.image or ImageSettings()).scale > 1:
+                yield f"the graph itself divides input {each.name!r} by 255, so it likely wants `scale: 1`"
+        is_calibrated = self.plan.settings.precision != "fp32"
+        if (
+            calibration
+            and validation
+            and is_calibrated
+            and (both := calibration.contents & validation.contents)
+        ):
+            yield (
+                f"{len(both)} of {len(validation.contents)} validation samples are calibration samples "
+                "too, so the verdict may flatter; validate on others, or remove `validation` to have "
+                "some held out"
+            )
+
+    @cached_property
+    def config(self) -> AccuracyConfig:
+        plan, (data, samples) = self.plan, self.model.validation_data()
+        inputs = plan.layout.inputs
+        gated = plan.budget.accuracy.gates_on_labels and not (samples and samples.has_sound_labels)
+        revised = revisions.of_samples(samples, inputs) if samples else revisions.of_generated(inputs)
+        return AccuracyConfig(
+            **plan.on_device,
+            revisions=(*revised, *["labels"] * gated),
+            label_problem=samples.samples[0].label_problem if samples else None,
+            dla_core=plan.settings.dla_core,
+            profiles=plan.layout.profiles,
+            budget=plan.budget,
+            data=data,
+            reference=self._reference,
+            runs_on_cpu=self.model.runs_on_cpu,
+        )
+
+    @cached_property
+    def files(self) -> Mapping[str, HashedFile]:
+        return self.plan.function_files
+
+    @cached_property
+    def datasets(self) -> Mapping[str, Selection]:
+        validation, samples = self.model.section.validation, self.model.validation_data()[1]
+        if samples and validation and validation.outputs:
+            expected = self.model.sources.expected_outputs(validation.outputs, samples)
+            return {"validation": samples, "expected": expected}
+        return {"validation": samples} if samples else {}
+
+    def run(self, context: StepContext) -> StepResult:
+        from planforge.steps.run.accuracy import judged
+
+        return judged(context, self)
+
+    @property
+    def _reference(self) -> Reference:
+        if self.model.section.validation and self.model.section.validation.outputs:
+            return "supplied"
+        return "onnx" if self.model.runs_on_cpu else "fp32_engine"
+
+
+def verdict_of(store: Store, check: Manifest) -> Verdict:
+    """The figures of each output. A check that judged nothing has none."""
+    return typed(Verdict, store.records.get(check.details["verdict"]))
+
+
+def was_judged_by(check: Manifest, settings: AccuracySettings) -> bool:
+    return bool(check.settings["budget"]["accuracy"] == keyed(settings))

@@ -1,0 +1,67 @@
+"""What a step is given when it runs, and what it returns."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from planforge.runtime.messages import Graph, Request
+from planforge.runtime.progress import Reporter
+from planforge.sources.devices import Devices
+from planforge.steps.core.records import Facts
+from planforge.store.manifest import Manifest
+from planforge.store.store import Store
+
+Reply = TypeVar("Reply")
+
+
+@dataclass(frozen=True)
+class StepContext:
+    target: str | None
+    parents: Mapping[str, Manifest]
+    store: Store
+    devices: Devices
+    scratch: Path
+    reporter: Reporter
+    run_candidate: Callable[[str], Manifest]
+    """Run or reuse one of the step's candidates, which then is among `parents`."""
+    is_revoked: Callable[[Manifest], object]
+
+    def call(self, request: Request[Reply]) -> Reply:
+        """Ask the target's worker. The files of each reply get a folder of their own."""
+        assert self.target, "only a step with a target has a worker"
+        out = self.folder(f"reply-{len(list(self.scratch.iterdir()))}")
+        return self.devices.worker(self.target, self.reporter).call(request, out)
+
+    def folder(self, name: str) -> Path:
+        (self.scratch / name).mkdir(exist_ok=True)
+        return self.scratch / name
+
+    def made(self, parent: str, role: str) -> Path:
+        """A file that a parent made."""
+        return self.store.objects.path(self.parents[parent].outputs[role])
+
+    def graph_of(self, parent: str) -> Graph:
+        has_weights = "weights" in self.parents[parent].outputs
+        return Graph(self.made(parent, "graph"), self.made(parent, "weights") if has_weights else None)
+
+    def write(self, name: str, data: bytes) -> Path:
+        (self.scratch / name).write_bytes(data)
+        return self.scratch / name
+
+    def warn(self, warnings: Iterable[str]) -> tuple[str, ...]:
+        """Log them now, and return them for the step's facts."""
+        said = tuple(warnings)
+        for warning in said:
+            self.reporter.log("warning", warning)
+        return said
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The parts of a manifest that a step decides. Its files lie in the scratch folder; None is no file."""
+
+    facts: Facts
+    outputs: Mapping[str, Path | None] = field(default_factory=dict)
+    details: Mapping[str, object] = field(default_factory=dict)
+    state: Mapping[str, Path | None] = field(default_factory=dict)
