@@ -12,7 +12,8 @@ from planforge.assets.keys import BENCHMARK_TABLE
 from planforge.scheduling.retries import MOST_TRIES, Attempt, ScheduledTask
 from planforge.store.store import Store
 
-_TASK_TAG = "planforge-chore/"
+_TASK_TAG = "planforge-chore/"  # stored with past runs, so it cannot be renamed
+_GONE = "The run's process is gone. Nothing stored is lost."
 _STATUS = dg.DagsterRunStatus
 _LONGEST_SILENCE = 10 * 60  # seconds after which a tick, or a run with no lock in the store, is dead
 
@@ -47,9 +48,7 @@ class DagsterRunHistory:
                 if run.status == _STATUS.CANCELING:
                     self._instance.report_run_canceled(run)
                 else:
-                    self._instance.report_run_failed(
-                        run, "The run's process is gone. Nothing stored is lost."
-                    )
+                    self._instance.report_run_failed(run, _GONE)
                 store.forget_run(run.run_id)
 
     def is_on(self, name: str, by_default: bool) -> bool:

@@ -35,18 +35,8 @@ def serve(project: Project, port: int) -> int:
 def _serve(project: Project, port: int, home: Path, workspace: Path) -> int:
     location = {"module_name": "planforge.assets.definitions", "location_name": LOCATION}
     write_atomically(workspace, encode({"load_from": [{"python_module": location}]}))
-    command = [
-        sys.executable,
-        "-m",
-        "dagster",
-        "dev",
-        "-w",
-        workspace.name,
-        "--host",
-        _LOOPBACK,
-        "--port",
-        str(port),
-    ]
+    options = ["-w", workspace.name, "--host", _LOOPBACK, "--port", str(port)]
+    command = [sys.executable, "-m", "dagster", "dev", *options]
     environment = {**os.environ, "DAGSTER_HOME": str(home), PATH_VARIABLE: str(project.path)}
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # or the daemon would outlive a closed terminal
         signal.signal(signal.SIGHUP, signal.default_int_handler)

@@ -37,16 +37,8 @@ def release_metadata(release: Release) -> dict[str, Any]:
 
 
 def deployment_metadata(deliveries: Sequence[Delivery]) -> dict[str, Any]:
-    rows = [
-        {
-            "host": each.host,
-            "path": each.path,
-            "result": each.result,
-            "live": each.live,
-            "reason": each.reason,
-        }
-        for each in deliveries
-    ]
+    columns = ("host", "path", "result", "live", "reason")
+    rows = [{column: getattr(each, column) for column in columns} for each in deliveries]
     return {"live": ", ".join(sorted({each.live or "none" for each in deliveries})), "hosts": table(rows)}
 
 

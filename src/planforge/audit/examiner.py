@@ -69,15 +69,8 @@ class Examiner:
         if model := release.model_of(PurePosixPath(path).name):
             with suppress(DamagedRecordError):
                 lineage = member_lineage(self._ancestry, release.models[model])
-        return Finding(
-            path,
-            host,
-            "missing",
-            [f"{release} has this file, and it is not there"],
-            lineage,
-            None,
-            str(release),
-        )
+        reasons = [f"{release} has this file, and it is not there"]
+        return Finding(path, host, "missing", reasons, lineage, release=str(release))
 
     def _engine(self, file: ScannedFile, location: Location, evidence: Evidence) -> Lineage:
         release = location.release
@@ -85,9 +78,8 @@ class Examiner:
         if release and model and (member := release.models[model]).sha256 == file.sha256:
             build = self._ancestry.manifest(member.manifests["engine"])
             self._judge([build], location, evidence, [Slot("engine", model, member.variant, release.target)])
-            evidence["stale"] += failed_gates(
-                self._planner, release, model, location.target or release.target
-            )
+            target = location.target or release.target
+            evidence["stale"] += failed_gates(self._planner, release, model, target)
             return member_lineage(self._ancestry, member)
         digest = file.plan_sha256 or file.sha256
         builds = engine_makers(self._ancestry.store, digest) if digest else []

@@ -43,16 +43,8 @@ class Finding:
         reasons = list(dict.fromkeys(reason for verdict in verdicts for reason in evidence.get(verdict, ())))
         header = file.header
         told = {"runtime": header.runtime, "version": header.version, "metadata": header.metadata}
-        return cls(
-            file.path,
-            host,
-            verdicts[0],
-            reasons,
-            lineage,
-            file.sha256,
-            release,
-            told if file.is_engine else None,
-        )
+        shown = told if file.is_engine else None
+        return cls(file.path, host, verdicts[0], reasons, lineage, file.sha256, release, shown)
 
 
 def foreign(file: ScannedFile) -> str:

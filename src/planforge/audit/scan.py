@@ -79,13 +79,10 @@ class Audit:
 
         with ThreadPoolExecutor(HOSTS_AT_ONCE) as pool:
             surveys = list(pool.map(survey, places))
-        return [
-            finding
-            for each in surveys
-            for finding in (
-                [each] if isinstance(each, Finding) else self._judge(each, sites[each.place], target)
-            )
-        ]
+        findings: list[Finding] = []
+        for each in surveys:
+            findings += [each] if isinstance(each, Finding) else self._judge(each, sites[each.place], target)
+        return findings
 
     def _survey(
         self, target: str, place: Place, paths: Sequence[str], sites: Sequence[Site]
@@ -149,12 +146,9 @@ class Audit:
             if looked and (release := site.expected(live.release)):
                 target = site.entries[-1].target
                 shown = f"{self._path(site)}/{CURRENT}"
+                known = target if target in self._project.targets else None
                 try:
-                    found[live.folder] = _Expected(
-                        self._ledger.release(release),
-                        shown,
-                        target if target in self._project.targets else None,
-                    )
+                    found[live.folder] = _Expected(self._ledger.release(release), shown, known)
                 except DamagedRecordError as error:
                     self.problems += {str(error)} - set(self.problems)
         return found

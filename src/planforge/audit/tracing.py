@@ -104,11 +104,9 @@ class Tracer:
         Revocations(self._store).revoke(digest, reason, self._graph.makers(digest))
 
     def _completed(self, prefix: str) -> str:
-        found = (
-            [prefix]
-            if len(prefix) == 64
-            else [each for each in self._graph.digests() if each.startswith(prefix)]
-        )
+        if len(prefix) == 64:
+            return prefix
+        found = [each for each in self._graph.digests() if each.startswith(prefix)]
         if len(found) != 1:
             problem = "several digests" if found else "no digest"
             raise InputError(
@@ -129,10 +127,8 @@ class Tracer:
     def _shipments(self, engine: Node) -> Iterator[Node]:
         for release in self._releases.get(engine.manifest or "", ()):
             places = [
-                Node(
-                    "deployment", f"{'live' if each.live else 'once live'} at {Place(each.host, each.folder)}"
-                )
-                for each in self._deployed(release)
+                Node("deployment", f"{'live' if live else 'once live'} at {place}")
+                for place, live in self._places.get(release.id, ())
             ]
             yield Node("release", f"release {release}", children=places)
 
@@ -152,10 +148,8 @@ class Tracer:
 
     def _reached(self, engine: Node) -> TracedEngine:
         assert engine.manifest
-        slot, releases = (
-            self._graph.ancestry.manifest(engine.manifest).slot,
-            self._releases.get(engine.manifest, []),
-        )
+        slot = self._graph.ancestry.manifest(engine.manifest).slot
+        releases = self._releases.get(engine.manifest, [])
         deployed = [each for release in releases for each in self._deployed(release)]
         return TracedEngine(
             engine.sha256, slot.model, slot.variant, slot.target, list(map(str, releases)), deployed

@@ -6,9 +6,7 @@ kill only leaves more to free.
 """
 
 import shutil
-import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,12 +16,11 @@ from planforge.project.loader import load_project
 from planforge.project.schema import Project
 from planforge.releases.ledger import Ledger
 from planforge.runtime.errors import PlanforgeError
-from planforge.runtime.files import TEMPORARY_PREFIX
+from planforge.runtime.files import TEMPORARY_PREFIX, abandoned_partials
 from planforge.store.store import Store
 
 _WRITTEN_UNDER_LOCK = ("objects", "records", "results", "made/*", "findings/*", "notes/heads")
-_WRITTEN_ANY_TIME = (".", "cache", "notes/*", "history", "table")
-_ABANDONED_SECONDS = 600
+_WRITTEN_ANY_TIME = ("cache", "notes/*", "history", "table")
 
 
 @dataclass(frozen=True)
@@ -79,11 +76,10 @@ def _leftovers(store: Store) -> Iterator[Path]:
     yield from store.scratch_root.glob("*")
     for folder in _WRITTEN_UNDER_LOCK:
         yield from store.root.glob(f"{folder}/{TEMPORARY_PREFIX}*")
-    for folder in _WRITTEN_ANY_TIME:
-        for path in store.root.glob(f"{folder}/{TEMPORARY_PREFIX}*"):
-            with suppress(FileNotFoundError):
-                if time.time() - path.lstat().st_mtime > _ABANDONED_SECONDS:
-                    yield path
+    for pattern in _WRITTEN_ANY_TIME:
+        for path in store.root.glob(pattern):
+            yield from abandoned_partials(path)
+    yield from abandoned_partials(store.root)
 
 
 def _size(path: Path) -> int:

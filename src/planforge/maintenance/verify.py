@@ -116,9 +116,6 @@ def _needed_records(store: Store, ledger: Ledger) -> set[str]:
         needed.update(manifest.parents.values(), manifest.datasets.values(), manifest.details.values())
     for release_id in ledger.published:
         with suppress(DamagedRecordError):
-            needed.update(
-                digest
-                for name, digest in ledger.release(release_id).files.items()
-                if name in PROVENANCE_FILES
-            )
+            files = ledger.release(release_id).files
+            needed.update(digest for name, digest in files.items() if name in PROVENANCE_FILES)
     return needed

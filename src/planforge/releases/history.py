@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from planforge.planning.planner import Planner
 from planforge.releases.catalogue import places_of, releases_of, require_known
-from planforge.releases.ledger import Entry, Ledger
+from planforge.releases.ledger import Entry, Ledger, Site
 from planforge.store.blobs import DamagedRecordError
 
 
@@ -39,16 +39,12 @@ def history(planner: Planner, name: str, target: str) -> ReleaseHistory:
     )
     places = places_of(project, target) if project.targets[target].deploy_to else []
     hosts = {place.host for place in places} - {None}
-    sites = [
-        site
-        for site in ledger.sites
-        if site.name == name
-        and (
-            site.place in places
-            or site.place.host in hosts
-            or any(each.target == target for each in site.entries)
-        )
-    ]
+
+    def is_relevant(site: Site) -> bool:
+        was_in_target = any(each.target == target for each in site.entries)
+        return site.place in places or site.place.host in hosts or was_in_target
+
+    sites = [site for site in ledger.sites if site.name == name and is_relevant(site)]
     told = [
         each for site in sites for each in site.entries if each.outcome != "started" or each is site.pending
     ]

@@ -89,12 +89,9 @@ class Site:
     @property
     def furthest(self) -> list[str]:
         """The stack, if a deployment that was interrupted did happen."""
-        pending = self.pending
-        return (
-            self.after(replace(pending, outcome="done")).stack
-            if pending and pending.event == "deploy"
-            else self.stack
-        )
+        if self.pending and self.pending.event == "deploy":
+            return self.after(replace(self.pending, outcome="done")).stack
+        return self.stack
 
     def add(self, entry: Entry) -> None:
         self.entries.append(entry)
@@ -124,9 +121,8 @@ class Ledger:
     def entries(self) -> list[Entry]:
         # A line with other fields was edited, which `damage` reports.
         lines = (line for line in self.snapshot.entries() if _REQUIRED <= line.keys() <= _FIELDS)
-        return [
-            Entry(**line) for line in (filter(_is_well_typed, lines) if self.snapshot.was_edited else lines)
-        ]
+        checked = filter(_is_well_typed, lines) if self.snapshot.was_edited else lines
+        return [Entry(**line) for line in checked]
 
     @cached_property
     def published(self) -> dict[str, Entry]:

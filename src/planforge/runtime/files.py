@@ -5,11 +5,13 @@ from __future__ import annotations
 import hashlib
 import os
 import secrets
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Iterator
 
 TEMPORARY_PREFIX = ".partial-"
+_ABANDONED_SECONDS = 600
 LFS_POINTER = b"version https://git-lfs"
 
 
@@ -53,3 +55,19 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, data: bytes) -> None:
     with replacing(path) as temporary:
         temporary.write_bytes(data)
+
+
+def read_or_empty(path: Path) -> bytes:
+    """A file's content, or no bytes if there is no such file."""
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return b""
+
+
+def abandoned_partials(folder: Path) -> Iterator[Path]:
+    """The temporary files of killed writers. A recent one is left out, since its writer may be at work."""
+    for path in folder.glob(TEMPORARY_PREFIX + "*"):
+        with suppress(FileNotFoundError):
+            if time.time() - path.lstat().st_mtime > _ABANDONED_SECONDS:
+                yield path

@@ -15,14 +15,7 @@ from planforge.releases.catalogue import places_of, release_targets, releases_of
 from planforge.releases.draft import draft
 from planforge.releases.ledger import Ledger, Site
 from planforge.runtime.errors import PlanforgeError
-from planforge.scheduling.retries import (
-    Attempt,
-    Outcome,
-    RunHistory,
-    ScheduledTask,
-    next_try,
-    recent_failures,
-)
+from planforge.scheduling.retries import Attempt, RunHistory, ScheduledTask, next_try, recent_failures
 from planforge.scheduling.settling import Settling
 from planforge.sources.devices import Devices
 from planforge.sources.plugins import files_on_target
@@ -32,13 +25,6 @@ from planforge.targets.devices import SEEN_PRECISION
 
 Visit = tuple[EngineStatus, list[Step]]
 """An engine, and those of its steps that a run is to go through."""
-
-# The ledger's outcomes as the retry policy knows them. An interrupted switch is retried as a lost host is.
-_OUTCOMES: dict[str, Outcome] = {
-    "failed": "refused",
-    "unreachable": "unreachable",
-    "abandoned": "unreachable",
-}
 
 
 @dataclass(frozen=True)
@@ -163,9 +149,8 @@ class Agenda:
         # Retry models one at a time, so that one which kills its run cannot block the others.
         chosen = [task for task in ready if not earlier[task]]
         chosen = chosen or sorted(ready, key=lambda task: len(earlier[task]))[:1]
-        return (
-            TargetWork(target, chosen, [visit for task in chosen for visit in work[task]]) if chosen else None
-        )
+        visits = [visit for task in chosen for visit in work[task]]
+        return TargetWork(target, chosen, visits) if chosen else None
 
     def _failures(self, task: ScheduledTask) -> list[Attempt]:
         return recent_failures(self._history.attempts(task), self._since)
@@ -223,10 +208,10 @@ def _is_due(site: Site, release: str, now: float) -> bool:
     if site.is_held or (site.live == release and not site.pending):
         return False
     latest = takewhile(lambda each: each.release == release and each is not site.last, reversed(site.entries))
-    failures = [
-        Attempt(_OUTCOMES[entry.outcome], datetime.fromisoformat(entry.time).timestamp())
-        for entry in latest
-        if entry.outcome in _OUTCOMES
-    ]
+    failures = []
+    for entry in latest:
+        if entry.outcome in ("failed", "unreachable", "abandoned"):  # abandoned: its run was interrupted
+            ended = datetime.fromisoformat(entry.time).timestamp()
+            failures.append(Attempt("refused" if entry.outcome == "failed" else "unreachable", ended))
     when = next_try(failures)
     return when is not None and when <= now

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from planforge.runtime.errors import PlanforgeError
-from planforge.runtime.files import replacing, sha256, sync
+from planforge.runtime.files import read_or_empty, replacing, sha256, sync
 from planforge.store.documents import encode
 
 _READ_ONLY = 0o444
@@ -74,10 +74,7 @@ class Records(Blobs):
         return self.put_bytes(encode(value))
 
     def get(self, digest: str) -> Any:
-        try:
-            data = self.path(digest).read_bytes()
-        except FileNotFoundError:
-            data = b""
+        data = read_or_empty(self.path(digest))
         if hashlib.sha256(data).hexdigest() != digest:
             raise DamagedRecordError(
                 f"The record {self.path(digest)} is missing or damaged. Restore it from a backup, "

@@ -16,7 +16,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from planforge.runtime.files import sync, write_atomically
+from planforge.runtime.files import read_or_empty, sync, write_atomically
 from planforge.store.documents import encode
 from planforge.store.manifest import timestamp
 
@@ -36,13 +36,6 @@ def whoami() -> str:
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
-
-
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:
-        return b""
 
 
 @dataclass(frozen=True)
@@ -105,8 +98,8 @@ class Journal:
     path: Path
 
     def read(self) -> JournalSnapshot:
-        seal = _read(self._seal).decode(errors="replace").strip()  # read first, so it cannot be newer
-        *lines, tail = _read(self.path).split(b"\n")  # an editor may have dropped the last newline
+        seal = read_or_empty(self._seal).decode(errors="replace").strip()  # first, so it cannot be newer
+        *lines, tail = read_or_empty(self.path).split(b"\n")  # an editor may drop the last newline
         return JournalSnapshot(self.path, [*lines, tail] if _parsed(tail) else lines, seal)
 
     def append(self, *entries: dict[str, Any]) -> None:
@@ -119,9 +112,8 @@ class Journal:
         with self._lock():
             snapshot = self.read()
             if snapshot.damage:
-                self._append(
-                    snapshot, {"accepted_edits": _digest(b"\n".join(snapshot.lines)), "was": snapshot.damage}
-                )
+                digest = _digest(b"\n".join(snapshot.lines))
+                self._append(snapshot, {"accepted_edits": digest, "was": snapshot.damage})
 
     def _append(self, snapshot: JournalSnapshot, *entries: dict[str, Any]) -> None:
         if not (snapshot.seal or snapshot.lines):

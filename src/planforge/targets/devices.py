@@ -22,9 +22,8 @@ SEEN_PRECISION = timedelta(minutes=1)  # so that builds in quick succession writ
 class KnownDevice:
     device: Device
     seen: datetime
-    files: dict[str, str | None] = field(
-        default_factory=dict
-    )  # path on the device -> SHA-256, None if absent
+    files: dict[str, str | None] = field(default_factory=dict)
+    """By path on the device, its SHA-256, or None if it is absent."""
 
 
 @dataclass(frozen=True)

@@ -170,11 +170,8 @@ class _HostRollout:
     def roll_back(self, wanted: str | None, latest: str | None) -> Delivery:
         previous, pending = self._site.live, self._site.pending
         self._settle_pending()
-        if (
-            pending
-            and pending.event == "rollback"
-            and self._site.live == (wanted or pending.release) != previous
-        ):
+        resumed = pending.release if pending and pending.event == "rollback" else None
+        if resumed and self._site.live == (wanted or resumed) != previous:
             self._entry = pending  # the same command again finishes it, and does not go back twice
             return self._delivery("rolled_back", previous)
         live = self._site.live
@@ -193,12 +190,8 @@ class _HostRollout:
         try:
             require_shippable(self._planner, release, self._request.target)
         except GateError as error:
-            remedy = (
-                f"`planforge rollback {release.name}@ID` goes further back"
-                if earlier[1:]
-                else "Deploy a new one"
-            )
-            raise GateError(f"{error}\n{remedy}.") from None
+            further = f"`planforge rollback {release.name}@ID` goes further back"
+            raise GateError(f"{error}\n{further if earlier[1:] else 'Deploy a new one'}.") from None
         return self._install(release, entry)
 
     @property
@@ -207,17 +200,8 @@ class _HostRollout:
 
     def _started(self, event: Event, release: str) -> Entry:
         request, place = self._request, self._place
-        return Entry(
-            event,
-            "started",
-            request.name,
-            request.target,
-            release,
-            None,
-            place.host,
-            place.folder,
-            run=request.run,
-        )
+        entry = Entry(event, "started", request.name, request.target, release, run=request.run)
+        return replace(entry, host=place.host, folder=place.folder)
 
     def _settle_pending(self) -> None:
         if pending := self._site.pending:

@@ -82,11 +82,8 @@ def _attach_timing_cache(parsed: ParsedNetwork, path: Path | None) -> tuple[Any,
         content = path.read_bytes() if path.is_file() else b""
         with log.muted():
             cache = config.create_timing_cache(content) if content else None
-            if (
-                cache is not None
-                and _is_whole(config, cache, content)
-                and config.set_timing_cache(cache, False)
-            ):
+            is_whole = cache is not None and _is_whole(config, cache, content)
+            if is_whole and config.set_timing_cache(cache, False):
                 return cache, True
         log.warn("The timing cache is damaged, or from another device or TensorRT. Building without it.")
     cache = config.create_timing_cache(b"")

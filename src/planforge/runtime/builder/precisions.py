@@ -62,9 +62,7 @@ def _pin(parsed: ParsedNetwork, typing: Typing) -> None:
     for layer, node in zip(layers, owners):
         if node in wanted:
             _hold(layer, wanted[node])
-            if (
-                wanted[node] == api.float32
-            ):  # or a constant beyond FP16's range could be rounded on its way in
+            if wanted[node] == api.float32:  # or a constant beyond FP16's range could be rounded
                 for name in {tensor.name for tensor in _inputs(layer)} & set(constants):
                     _hold(constants[name], api.float32)
     # Told to obey, 8.5 fails an assertion on any quantized convolution that writes floats, pinned or not.

@@ -9,16 +9,7 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from planforge.runtime.cuda.driver import (
-    NO_TIMING,
-    NON_BLOCKING,
-    CudaError,
-    Gpu,
-    GpuInfo,
-    Grid,
-    NoGpuError,
-    require_device,
-)
+from planforge.runtime.cuda.driver import NO_TIMING, NON_BLOCKING, CudaError, Gpu, GpuInfo, Grid, NoGpuError
 
 
 def _import_driver() -> Any:
@@ -47,7 +38,7 @@ class BindingsGpu(Gpu):
             raise NoGpuError(f"the CUDA driver does not start ({error})") from error
         except (RuntimeError, OSError) as error:
             raise NoGpuError("no NVIDIA driver is installed (libcuda.so.1 does not load)") from error
-        require_device(index, self._check(cu.cuDeviceGetCount()))
+        self._require_device(index, self._check(cu.cuDeviceGetCount()))
         device = self._check(cu.cuDeviceGet(index))
         self.info = self._describe(device)
         self._context = self._check(cu.cuDevicePrimaryCtxRetain(device))

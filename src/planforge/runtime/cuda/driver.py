@@ -49,15 +49,6 @@ class Grid:
     threads: int
 
 
-def require_device(index: int, count: int) -> None:
-    if not count:
-        raise NoGpuError("the CUDA driver sees no GPU")
-    if not 0 <= index < count:
-        raise InputError(
-            f"There is no GPU {index}: this host has {count}. Choose `device` from 0 to {count - 1}."
-        )
-
-
 class Gpu(ABC):
     """One device's primary context, the one that TensorRT, PyTorch and CuPy share."""
 
@@ -67,6 +58,14 @@ class Gpu(ABC):
 
     def __init__(self) -> None:
         self._pinned: set[int] = set()
+
+    def _require_device(self, index: int, count: int) -> None:
+        if not count:
+            raise NoGpuError("the CUDA driver sees no GPU")
+        if not 0 <= index < count:
+            raise InputError(
+                f"There is no GPU {index}: this host has {count}. Choose `device` from 0 to {count - 1}."
+            )
 
     @abstractmethod
     def __enter__(self) -> None:

@@ -7,16 +7,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from planforge.runtime.cuda.driver import (
-    NO_TIMING,
-    NON_BLOCKING,
-    CudaError,
-    Gpu,
-    GpuInfo,
-    Grid,
-    NoGpuError,
-    require_device,
-)
+from planforge.runtime.cuda.driver import NO_TIMING, NON_BLOCKING, CudaError, Gpu, GpuInfo, Grid, NoGpuError
 
 
 class PycudaGpu(Gpu):
@@ -34,7 +25,7 @@ class PycudaGpu(Gpu):
             cu.init()
         except cu.Error as error:
             raise NoGpuError(f"the CUDA driver does not start ({error})") from error
-        require_device(index, cu.Device.count())
+        self._require_device(index, cu.Device.count())
         device = cu.Device(index)
         self.info = GpuInfo(
             device.name(), device.compute_capability(), cu.get_driver_version(), device.pci_bus_id()

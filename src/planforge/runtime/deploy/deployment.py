@@ -12,21 +12,19 @@ import os
 import re
 import secrets
 import shutil
-import time
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Iterator
 
 from planforge.runtime.errors import InputError, PlanforgeError
-from planforge.runtime.files import TEMPORARY_PREFIX, expanded, replacing, sha256, sync
+from planforge.runtime.files import TEMPORARY_PREFIX, abandoned_partials, expanded, replacing, sha256, sync
 from planforge.runtime.inference.release import RECORD, find_plan
 from planforge.runtime.messages import GpuAccess, Job, Request
 
 CURRENT = "current"
 RELEASES = ".releases"
 RELEASE_ID = re.compile(r"[0-9a-f]{12}")
-_ABANDONED_SECONDS = 600
 
 
 def inside(folder: Path, name: str) -> Path:
@@ -97,11 +95,8 @@ class Inspect(Request[HostState]):
                         f"with ({digest[:12]}). Put that one there."
                     )
             record = root / CURRENT / RECORD
-            return HostState(
-                live_release(root),
-                record.read_bytes() if record.is_file() else None,
-                self.placement.lacking(),
-            )
+            content = record.read_bytes() if record.is_file() else None
+            return HostState(live_release(root), content, self.placement.lacking())
 
 
 @dataclass(frozen=True)
@@ -162,11 +157,8 @@ class Switch(Request[None]):
 
 
 def _remove_leftovers(folder: Path) -> None:
-    """Delete old partial files. A recent one may belong to another host that mounts this folder."""
-    for leftover in folder.glob(TEMPORARY_PREFIX + "*"):
-        with suppress(FileNotFoundError):
-            if time.time() - leftover.lstat().st_mtime > _ABANDONED_SECONDS:
-                leftover.unlink()
+    for leftover in abandoned_partials(folder):
+        leftover.unlink(missing_ok=True)
 
 
 def _tidy(root: Path, keep: set[str]) -> None:

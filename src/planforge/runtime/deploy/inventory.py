@@ -111,18 +111,10 @@ def _note(found: Inventory, path: Path, named: bool) -> None:
             raise InputError(path)
         header = read_header(path)
         is_engine = named or header.runtime is not None or path.suffix.lower() in SUFFIXES
-        if (
-            is_engine
-            or found.claims[str(folder)]
-            or any(str(folder) == live.folder for live in found.sites.values())
-        ):
-            found.files[real] = ScannedFile(
-                str(path),
-                sha256(path),
-                header,
-                is_engine,
-                sha256(path, header.offset) if header.offset else None,
-            )
+        is_live = any(str(folder) == live.folder for live in found.sites.values())
+        if is_engine or is_live or found.claims[str(folder)]:
+            plan_sha256 = sha256(path, header.offset) if header.offset else None
+            found.files[real] = ScannedFile(str(path), sha256(path), header, is_engine, plan_sha256)
     except (InputError, OSError):
         found.files[real] = ScannedFile(str(path), None, PlanHeader(), True)
 

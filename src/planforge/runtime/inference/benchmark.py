@@ -8,7 +8,7 @@ import os
 import time
 from collections import Counter
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import asdict
 from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -31,15 +31,6 @@ PROFILED_RUNS = 10
 SLOWEST_LAYERS = 10
 
 
-@dataclass(frozen=True)
-class _Schedule:
-    shapes: Iterable[Mapping[str, Sequence[int]]]
-    batch_sizes: Iterable[int]
-    samples: Callable[[], Iterable[Feed]]
-    warmup_seconds: float
-    seconds: float
-
-
 def benchmark(
     engine: Engine | str | os.PathLike[str] | Plan,
     *,
@@ -57,26 +48,18 @@ def benchmark(
     `samples` are inputs by name. They are cut or repeated to each shape; without them, data is
     generated. An open `Engine` is loaded a second time, so that its load is timed too.
     """
-    plan, device = (
-        (engine.plan, engine.device)
-        if isinstance(engine, Engine)
-        else (locate(engine, model, plugins), device)
-    )
-    kept = list(samples)
-    schedule = _Schedule(shapes, batch_sizes, lambda: kept, warmup_seconds, seconds)
-    return _measure_all(plan, device, schedule, SILENT)
+    if isinstance(engine, Engine):
+        device, engine, model, plugins = engine.device, engine.plan, None, ()
+    given = tuple({name: tuple(shape) for name, shape in each.items()} for each in shapes)
+    feeds = list(samples)
+    request = Benchmark(locate(engine, model, plugins), given, None, warmup_seconds, seconds, (*batch_sizes,))
+    return _measure_all(request, lambda: feeds, device, SILENT)
 
 
 def measure(request: Benchmark, toolkit: Toolkit) -> tuple[Measurement, ...]:
     toolkit.require_gpu("time an engine")
-    schedule = _Schedule(
-        request.shapes,
-        request.batch_sizes,
-        lambda: read_samples(request.samples) if request.samples else (),
-        request.warmup_seconds,
-        request.seconds,
-    )
-    return _measure_all(request.plan, toolkit.job.device, schedule, toolkit.job.reporter)
+    job, path = toolkit.job, request.samples
+    return _measure_all(request, lambda: read_samples(path) if path else (), job.device, job.reporter)
 
 
 def summarise(milliseconds: Sequence[float] | np.ndarray) -> Latency:
@@ -87,12 +70,14 @@ def summarise(milliseconds: Sequence[float] | np.ndarray) -> Latency:
     )
 
 
-def _measure_all(plan: Plan, device: int, schedule: _Schedule, reporter: Reporter) -> tuple[Measurement, ...]:
-    if not (0 <= schedule.warmup_seconds < math.inf and 0 <= schedule.seconds < math.inf):
+def _measure_all(
+    request: Benchmark, samples: Callable[[], Iterable[Feed]], device: int, reporter: Reporter
+) -> tuple[Measurement, ...]:
+    if not (0 <= request.warmup_seconds < math.inf and 0 <= request.seconds < math.inf):
         raise InputError("A benchmark's warm-up and duration are seconds, from 0 up.")
-    with closing(open_executor(plan, device)) as executor:
+    with closing(open_executor(request.plan, device)) as executor:
         executor.loaded.specialize_eagerly()
-        chosen = queries.shapes_to_time(executor.loaded.profiles, schedule.shapes, schedule.batch_sizes)
+        chosen = queries.shapes_to_time(executor.loaded.profiles, request.shapes, request.batch_sizes)
         started = time.perf_counter()
         with executor:
             executor.contexts.for_shapes(tuple(chosen[0].values()))  # on RTX, this compiles the kernels
@@ -101,30 +86,32 @@ def _measure_all(plan: Plan, device: int, schedule: _Schedule, reporter: Reporte
         for shapes in chosen:
             reporter.progress("Timing", len(measurements), len(chosen))
             reporter.log("info", f"Timing {show_shapes(shapes)}")
-            measurements.append(_measure(executor, shapes, schedule, load_seconds))
+            measurements.append(_measure(executor, shapes, request, samples(), load_seconds))
         reporter.progress("Timing", len(chosen), len(chosen))
     return tuple(measurements)
 
 
 def _measure(
-    executor: Executor, shapes: dict[str, Shape], schedule: _Schedule, load_seconds: float
+    executor: Executor,
+    shapes: dict[str, Shape],
+    request: Benchmark,
+    samples: Iterable[Feed],
+    load_seconds: float,
 ) -> Measurement:
-    real = queries.from_samples(schedule.samples(), executor.inputs, shapes)
+    real = queries.from_samples(samples, executor.inputs, shapes)
     with executor:
         pinned = [
             [_pin(executor, array) for array in query]
             for query in real or queries.generated(executor.inputs, shapes, executor.loaded.profiles[0])
         ]
-    _run_for(
-        executor, pinned, 0
-    )  # the first runs compile kernels and record graphs, and would eat the warm-up
-    _run_for(executor, pinned, schedule.warmup_seconds)
-    stages, wall_seconds = _run_for(executor, pinned, schedule.seconds)
+    _run_for(executor, pinned, 0)  # compile kernels and capture graphs before the warm-up
+    _run_for(executor, pinned, request.warmup_seconds)
+    stages, wall_seconds = _run_for(executor, pinned, request.seconds)
     conditions = host.conditions(executor.gpu.info.pci_bus)
     compute = summarise(stages[:, 1])
     with executor:
         launch = "CUDA graph" if executor.context_for(pinned[0]).has_graph else "enqueue"
-    tensors = [*pinned[0], *executor.call(pinned[0], None, copy=False)]
+    io_bytes = sum(array.nbytes for array in (*pinned[0], *executor.call(pinned[0], None, copy=False)))
     return Measurement(
         shapes=shapes,
         compute=compute,
@@ -132,16 +119,12 @@ def _measure(
         throughput=len(stages) / wall_seconds,
         iterations=len(stages),
         unstable=compute.std > UNSTABLE_ABOVE * compute.mean,
-        method=f"CUDA events, {launch}, pinned copies, 2 in flight, {schedule.warmup_seconds:g} s warm-up",
+        method=f"CUDA events, {launch}, pinned copies, 2 in flight, {request.warmup_seconds:g} s warm-up",
         data="samples" if real else "generated",
         load_seconds=load_seconds,
-        device_memory=executor.loaded.size
-        + executor.contexts.scratch_size
-        + sum(array.nbytes for array in tensors),
+        device_memory=executor.loaded.size + executor.contexts.scratch_size + io_bytes,
         gpu=executor.gpu.info.name,
-        sm_clock_mhz=conditions.sm_clock_mhz,
-        memory_clock_mhz=conditions.memory_clock_mhz,
-        power_mode=conditions.power_mode,
+        **asdict(conditions),
         slowest_layers=_slowest_layers(executor, pinned[0]),
     )
 

@@ -171,11 +171,9 @@ class Executor:
             yield slot
 
     def take_slot(self) -> QuerySlot:
-        return (
-            self._spare_slots.pop()
-            if self._spare_slots
-            else QuerySlot(self._resources, self.inputs, self.outputs)
-        )
+        if self._spare_slots:
+            return self._spare_slots.pop()
+        return QuerySlot(self._resources, self.inputs, self.outputs)
 
     def _submit(self, slot: QuerySlot, arrays: Sequence[Array], timed: bool) -> None:
         def begin(stage: int) -> int:

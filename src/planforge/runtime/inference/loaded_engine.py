@@ -115,11 +115,9 @@ class LoadedEngine:
 
     def _profile(self, index: int) -> Profile:
         def shapes(spec: TensorSpec) -> Any:
-            return (
-                self.engine.get_tensor_profile_shape(spec.name, index)
-                if None in spec.shape
-                else [spec.shape] * 3
-            )
+            if None not in spec.shape:
+                return [spec.shape] * 3
+            return self.engine.get_tensor_profile_shape(spec.name, index)
 
         profile = {spec.name: ShapeRange.of(shapes(spec)) for spec in self.inputs}
         for name in (spec.name for spec in self.shape_inputs.values()):

@@ -50,9 +50,8 @@ class PlanHeader:
             return installed < (8, 6)
         built = _numbers(self.version)
         if version_compatible:
-            return installed >= built[: len(installed)] and installed[0] - built[0] <= (
-                2 if built[0] == 8 else 1
-            )
+            majors_ahead = 2 if built[0] == 8 else 1
+            return installed >= built[: len(installed)] and installed[0] - built[0] <= majors_ahead
         # Some packages give only three numbers of their version. The header has one byte for each.
         return all(ours % 256 == theirs for ours, theirs in zip(installed, built))
 
