@@ -268,7 +268,7 @@ def test_a_device_that_hangs_holds_up_neither_the_tick_nor_other_targets(daemon,
 
     folder.planner().store.notes("outages").put("laptop", "no sign of life")
     monkeypatch.setattr(Devices, "refresh", hang_on_laptop)
-    monkeypatch.setattr(automation, "_DEVICE_PATIENCE", 0.5)
+    monkeypatch.setattr(automation, "_DEVICE_TIMEOUT", 0.5)
     replace_model(folder, "left", seed=5)
     try:
         assert asked(daemon.schedule()) == [("desktop", {"device", "left"}), ("laptop", {"device"})]
