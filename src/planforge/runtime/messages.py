@@ -274,6 +274,7 @@ class Request(Generic[Reply]):
     def _with_tensorrt(self, function: Callable[[Any, Any], Reply], job: Job) -> Reply:
         from planforge.runtime.tensorrt.toolkit import open_toolkit
 
+        job.out.mkdir(parents=True, exist_ok=True)
         with open_toolkit(job) as toolkit:
             return function(self, toolkit)
 

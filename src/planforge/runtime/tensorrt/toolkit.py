@@ -37,7 +37,6 @@ class Toolkit:
 @contextmanager
 def open_toolkit(job: Job) -> Iterator[Toolkit]:
     """Within the block the GPU's context is current and TensorRT's log goes to the job's reporter."""
-    job.out.mkdir(parents=True, exist_ok=True)
     trt = compat.load(job.runtime)
     try:
         toolkit = Toolkit(job, trt, open_gpu(job.device))
