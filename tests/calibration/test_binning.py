@@ -37,7 +37,7 @@ def test_a_value_that_is_not_finite_is_counted_apart_wherever_it_is(size, odd):
 
 
 def test_damaged_compiled_loops_are_compiled_again(tmp_path):
-    program = "from planforge.calibration.binning import load_loops; load_loops()"
+    program = "from planforge.calibration.binning import warm_up; warm_up()"
     command, environment = [sys.executable, "-c", program], {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
     subprocess.run(command, env=environment, check=True)
     (index,) = tmp_path.rglob("*.nbi")

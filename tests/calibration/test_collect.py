@@ -9,7 +9,7 @@ from onnx import helper
 
 from planforge.calibration.binning import histogram_of
 from planforge.calibration.collect import collect
-from planforge.calibration.stages import StagedModel
+from planforge.calibration.cpu import StagedModel
 from planforge.calibration.statistics import Statistics
 from planforge.datasets.generated import generate
 from planforge.datasets.loader import usable_cores

@@ -12,8 +12,8 @@ from planforge.precision.costs import Costs
 from planforge.precision.recipe import Recipe
 from planforge.precision.search import tuning
 from planforge.precision.search.fit import HEADROOM_DB, fit
-from planforge.precision.search.ranking import Suspect, fewest, rank
-from planforge.precision.search.trials import Effort, Trials
+from planforge.precision.search.ranking import NodeGroup, fewest_to_lift, rank
+from planforge.precision.search.trials import TimeEstimate, Trials
 from planforge.runtime.progress import Reporter
 from tests.precision.helpers import (
     STRONG,
@@ -178,20 +178,20 @@ def test_ranges_that_clip_too_much_are_widened_rather_than_lifted():
 def test_with_few_trials_the_worst_of_many_nodes_is_still_found():
     tried = []
 
-    def harm_of(nodes):
+    def error_of(nodes):
         tried.append(nodes)
         return 0.001 * len(nodes) + 5 * ("137" in nodes)
 
-    ranked = rank(tuple(map(str, range(500))), harm_of, lambda name: 1, trials=24)
+    ranked = rank(tuple(map(str, range(500))), error_of, lambda name: 1, trials=24)
     assert ranked[0].nodes == ("137",)
-    assert sum(len(suspect.nodes) for suspect in ranked) == 500
+    assert sum(len(group.nodes) for group in ranked) == 500
     assert len(tried) <= 24
 
 
 def test_a_lift_that_a_later_one_makes_needless_is_taken_back():
-    ranked = [Suspect(("cheap",), 0.2, 0.01), Suspect(("big",), 3.0, 0.3), Suspect(("mild",), 0.5, 0.6)]
-    chosen = fewest(ranked, lambda lifted: 3.7 - sum(suspect.harm for suspect in lifted) < 1, trials=10)
-    assert [suspect.nodes for suspect in chosen] == [("big",)]
+    ranked = [NodeGroup(("cheap",), 0.2, 0.01), NodeGroup(("big",), 3.0, 0.3), NodeGroup(("mild",), 0.5, 0.6)]
+    chosen = fewest_to_lift(ranked, lambda lifted: 3.7 - sum(group.error for group in lifted) < 1, trials=10)
+    assert [group.nodes for group in chosen] == [("big",)]
 
 
 def test_more_headroom_lifts_more():
@@ -204,5 +204,5 @@ def test_more_headroom_lifts_more():
 
 
 def test_the_estimate_of_work_counts_nodes():
-    small, many = (Effort.of(Costs({}, 1000, 1000, 1000, nodes)) for nodes in (30, 3000))
+    small, many = (TimeEstimate.of(Costs({}, 1000, 1000, 1000, nodes)) for nodes in (30, 3000))
     assert many.trials(60, 8) < 30 < 250 < small.trials(60, 8)

@@ -1,4 +1,7 @@
-"""TensorRT's calibration cache: a header, then a line of `tensor: scale` for each tensor."""
+"""TensorRT's calibration cache: a header, then a line of `tensor: scale` for each tensor.
+
+The planner imports this module, so it must import neither NumPy nor ONNX.
+"""
 
 import codecs
 import math
@@ -18,7 +21,7 @@ Method = Literal["entropy", "minmax", "percentile", "mse"]
 
 
 Ranges = dict[str, float]
-"""The largest magnitude that each tensor's INT8 form can hold."""
+"""Each tensor's range (amax): the magnitude at which quantization clips it."""
 
 ENTROPY = "EntropyCalibration2"
 MINMAX = "MinMaxCalibration"
@@ -29,11 +32,12 @@ _LARGEST_FILE = 256 << 20
 _LEAST_MATCH = 0.9
 _HEADER = re.compile(r"TRT-([0-9]{1,9})-([A-Za-z]+Calibration[0-9]*)")
 _ENTRY = re.compile(r"(.*):[ \t]*([0-9a-fA-F]{1,8})[ \t]*")
-_CUT_SHORT = re.compile(r".*: [1-9a-f][0-9a-f]{0,6}")  # with no line end, and a scale below 1e-28
+_CUT_SHORT = re.compile(r".*: [1-9a-f][0-9a-f]{0,6}")  # a last line that lacks some of its eight digits
 _INTERNAL = re.compile(r"\(Unnamed Layer\* [0-9]+\)|ONNXTRT_")
 
 
-def assume_reader(reporter: Reporter) -> str:
+def assume_version(reporter: Reporter) -> str:
+    """The TensorRT version for a cache's header when no target can say, with a warning."""
     reporter.log(
         "warning",
         f"no TensorRT that reads caches is at hand, so this assumes {DEFAULT_TENSORRT} (JetPack 6). "
@@ -45,6 +49,11 @@ def assume_reader(reporter: Reporter) -> str:
 def algorithm_for(method: str) -> str:
     """The calibrator to name in the header of ranges that were chosen by `method`."""
     return MINMAX if method == "minmax" else ENTROPY
+
+
+def usable(amax: float | None) -> bool:
+    """Whether a scale can be made from this range. Real caches hold zeros and infinities."""
+    return amax is not None and 0 < amax < math.inf
 
 
 def is_internal(tensor: str) -> bool:
@@ -111,18 +120,17 @@ class CalibrationCache:
         return replace(self, version=version_number(version))
 
     def usable_ranges(self) -> Ranges:
-        """Without the zero, negative and infinite scales that real caches hold and Q/DQ cannot use."""
-        return {name: amax for name, amax in self.ranges.items() if 0 < amax < math.inf}
+        return {name: amax for name, amax in self.ranges.items() if usable(amax)}
 
     def require_match(self, tensor_names: Iterable[str]) -> None:
         """Refuse a cache that was made for a model other than the one with these tensors."""
         known = set(tensor_names)
         named = [name for name in self.ranges if name in known or not is_internal(name)]
-        strangers = [name for name in named if name not in known]
-        matches = len(named) - len(strangers)
+        unknown = [name for name in named if name not in known]
+        matches = len(named) - len(unknown)
         share = matches / max(len(named), 1)
         if share < _LEAST_MATCH:
-            example = f" (it has no {strangers[0]!r})" if strangers else ""
+            example = f" (it has no {unknown[0]!r})" if unknown else ""
             raise InputError(
                 f"the calibration cache is from another model: {matches} of its {len(named)} tensors "
                 f"({math.floor(100 * share)}%) are in this one{example}, and {_LEAST_MATCH:.0%} must be. "

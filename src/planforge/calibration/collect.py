@@ -1,4 +1,4 @@
-"""The one pass over the calibration data, wherever it is done soonest."""
+"""Running the calibration data through a model, on the CPU or on a target's GPU, whichever is quicker."""
 
 from collections.abc import Iterable, Iterator, Sized
 from itertools import chain
@@ -21,7 +21,7 @@ from planforge.runtime.errors import (
 from planforge.runtime.progress import SILENT, Reporter
 from planforge.runtime.samples import Feed
 
-# Not their subclasses: a cancelled call is one, and must not carry on elsewhere.
+# The errors after which the CPU takes over. Subclasses, such as a cancelled call, stop the calibration.
 _WORKER_FAILURES = (PlanforgeError, InputError, UnreachableError, BuildError, ParseError, CrashError)
 
 

@@ -27,12 +27,12 @@ class GpuAccess:
     plugins: tuple[Plugin, ...] = ()
     options: BuilderOptions = field(default_factory=BuilderOptions)
     startup_seconds: float = 45.0
-    """What building its engine costs. The GPU is used when the CPU would take longer; 0 always uses it."""
+    """The estimated time to build the measuring engine. The GPU is used if the CPU would take longer."""
 
     def measure(self, model: ir.Model, feeds: Iterable[Feed]) -> Statistics:
         graph = model.graph
         values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
-        # The other settings would trade exactness for speed, or build for another device.
+        # The variant's other builder options would cost exactness, or build for another device.
         options = BuilderOptions(
             self.options.workspace, tf32=False, tactic_sources=self.options.tactic_sources
         )

@@ -1,4 +1,4 @@
-"""What one pass over the calibration data keeps. Every method chooses its ranges from this alone."""
+"""Histograms of a model's activations, and the methods that choose each tensor's INT8 range from them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,9 +19,9 @@ Ends = NDArray[np.intp]
 
 _LEVELS = 128  # magnitudes that INT8 tells apart
 _CANDIDATES = 512
-_ALWAYS_ZERO = 1.0  # any range holds zeros, but a scale must be above zero
-_LEAST_RANGE = 1e-30  # its scale is still a normal float32
-_ENTROPY_KEEPS = 99.9
+_ALWAYS_ZERO = 1.0  # the range of a tensor that was always zero: any will do, but a scale must be positive
+_LEAST_RANGE = 1e-30  # the scale of this range is still a normal float32
+_ENTROPY_KEEPS = 99.9  # the percentage of values that the entropy method never clips
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Statistics:
     """For the float inputs and every float tensor that a node computes, in the order of the graph."""
     samples: int
     ran_on: str | None = None
-    """Such as "the CPU". It is not saved."""
+    """Where they were measured, such as "the CPU". This is not saved."""
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -75,6 +75,7 @@ def _range(histogram: Histogram, bins_to_keep: Callable[[Counts], int]) -> float
 
 
 def _holding(counts: Counts, percentile: float) -> int:
+    """The number of bins that hold this percentage of the values."""
     below = np.cumsum(counts)
     return int(np.searchsorted(below, below[-1] * (percentile / 100))) + 1
 
@@ -115,7 +116,7 @@ def _least_squared_error(counts: Counts) -> int:
     inner = np.ceil((levels[:, :-1] + levels[:, 1:]) / 2 - 0.5).astype(np.intp)
     edges = np.pad(inner, ((0, 0), (1, 1)), constant_values=(0, len(counts)))
     mass, moment = (np.diff(_running(v)[edges]) for v in (counts, counts * (np.arange(len(counts)) + 0.5)))
-    # The sum of the values' own squares is the same for every candidate, and left out.
+    # The sum of the squared values is the same for every candidate, so it is left out.
     return int(ends[np.argmin((levels * (levels * mass - 2 * moment)).sum(axis=1))])
 
 

@@ -1,4 +1,4 @@
-"""Adding and replacing nodes while every tensor that survives keeps its name."""
+"""Adding, replacing and removing nodes. A tensor that survives an edit keeps its name."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ Operand = ir.Value | np.ndarray | Sequence[int] | None
 
 
 class Editor:
-    """Edits one model in place, and gives what it adds names that the model does not use."""
+    """Edits one model in place. What it adds gets names that the model does not use yet."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
@@ -34,6 +34,7 @@ class Editor:
         self._added = outer
 
     def name(self, wanted: str) -> str:
+        """Reserve `wanted`, with a number appended if it is taken."""
         name, number = wanted, 0
         while name in self._taken:
             number += 1
@@ -56,7 +57,7 @@ class Editor:
             node.replace_input_with(index, value)
 
     def op(self, before: ir.Node, op_type: str, *operands: Operand, **attributes: Any) -> ir.Value:
-        """Insert a node with one output."""
+        """Insert a node with one output just before `before`, and name it after that node."""
         inputs = [self.value(before, operand) for operand in operands]
         node = ir.node(op_type, inputs, attributes, name=self.name(f"{before.name}/{op_type}"))
         node.outputs[0].name = self.name(f"{node.name}_output")
@@ -65,7 +66,7 @@ class Editor:
         return node.outputs[0]
 
     def splice(self, node: ir.Node, body: ir.Graph) -> None:
-        """Replace a node with the nodes of a graph whose inputs, if it has any, are the node's."""
+        """Replace a node with the nodes of `body`. If `body` has inputs, the node's inputs feed them."""
         results = list(body.outputs)
         body.outputs.clear()
         for formal, actual in zip(body.inputs, chain(node.inputs, repeat(None)), strict=False):
@@ -95,7 +96,7 @@ class Editor:
     def apply(
         self, op_type: str, inputs: Sequence[ir.Value], dtype: ir.DataType, suffix: str, **attributes: Any
     ) -> ir.Value:
-        """Add a node that keeps the shape of its first input, right after whatever makes that input."""
+        """Insert a shape-preserving node right after its first input's producer, for all readers to use."""
         source = inputs[0]
         name = self.name(f"{source.name}_{suffix}")
         result = ir.Value(name=name, type=ir.TensorType(dtype), shape=source.shape)
@@ -112,7 +113,7 @@ class Editor:
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return self.apply("Cast", [value], dtype, dtype.short_name(), to=int(dtype))
 
-    def sweep(self) -> None:
+    def remove_unused(self) -> None:
         """Remove the nodes and initializers that nothing reads any more."""
         for graph in reversed(list(self._model.graphs())):
             for node in reversed(graph):

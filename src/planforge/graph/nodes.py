@@ -1,4 +1,4 @@
-"""Small questions about the nodes and values of a graph."""
+"""Queries on the nodes and values of a graph."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -17,10 +17,11 @@ RANDOM_OPS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike"}
 RANDOM_OPS |= {"RandomUniform", "RandomUniformLike"}
 
 Dimension = int | str | None
+_Formal = onnx.defs.OpSchema.FormalParameter
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    """Every node, in subgraphs and functions too. Nodes may be replaced along the way."""
+    """Every node, in subgraphs and functions too. The caller may replace nodes while iterating."""
     yield from model.graph.all_nodes()
     for function in model.functions.values():
         yield from function.all_nodes()
@@ -48,7 +49,7 @@ def is_contrib(node: ir.Node) -> bool:
 
 
 def is_custom(node: ir.Node) -> bool:
-    """Whether only a plugin can run the node, given that it does not call one of the model's functions."""
+    """Whether the node needs a TensorRT plugin. Inline the model's functions first: calls look custom."""
     return not is_standard(node) and not is_contrib(node)
 
 
@@ -67,12 +68,17 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
     return None if tensor is None else tensor.numpy()
 
 
+def scalar(value: ir.Value | None) -> float | None:
+    array = constant(value)
+    return float(array.item()) if array is not None and array.size == 1 else None
+
+
 def describe(node: ir.Node) -> str:
     return f"{node.op_type} node {node.name or node.outputs[0].name!r}"
 
 
 def required(node: ir.Node, index: int = 0) -> ir.Value:
-    """An input that the op's schema demands, and that the check has therefore found."""
+    """An input that is not optional. `check_nodes` has already refused a model that lacks one."""
     value = node.inputs[index]
     assert value is not None
     return value
@@ -91,12 +97,12 @@ def inner_nodes(node: ir.Node) -> list[ir.Node]:
 
 
 def sources(node: ir.Node) -> Iterator[ir.Value]:
-    """All that a node reads, through its subgraphs too."""
+    """The values that a node reads, including those that its subgraphs read."""
     return (value for reader in (node, *inner_nodes(node)) for value in reader.inputs if value is not None)
 
 
 def dimensions(value: ir.Value | None) -> list[Dimension] | None:
-    """A value's shape in plain terms, or None where not even its rank is known."""
+    """A value's shape as numbers, names and Nones, or None if even its rank is unknown."""
     if value is None or value.shape is None:
         return None
     return [size if isinstance(size, int) else size.value for size in value.shape]
@@ -117,12 +123,8 @@ def schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
     return onnx.defs.get_schema(op_type, opset) if onnx.defs.has(op_type, opset) else None
 
 
-def formal_type(formals: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> tuple[str, set[str]]:
-    """The type variable of an input or output and the types that it allows. The last may be variadic."""
+def formal_type(formals: Sequence[_Formal], index: int) -> tuple[str, set[ir.DataType]]:
+    """The type variable of an input or output, and the types that it allows. The last may be variadic."""
     formal = formals[min(index, len(formals) - 1)]
-    return formal.type_str, set(formal.types)
-
-
-def type_name(dtype: ir.DataType) -> str:
-    """As schemas spell it."""
-    return f"tensor({dtype.name.lower()})"
+    allowed = formal.types
+    return formal.type_str, {dtype for dtype in ir.DataType if f"tensor({dtype.name.lower()})" in allowed}

@@ -1,4 +1,4 @@
-"""The one way to ONNX Runtime."""
+"""Running models with ONNX Runtime on the CPU. No other module creates its sessions."""
 
 import functools
 import re
@@ -15,9 +15,9 @@ from planforge.graph.io.files import is_big, save, to_bytes
 from planforge.graph.nodes import static_shape
 from planforge.runtime.errors import PlanforgeError
 
-CPU = "CPUExecutionProvider"
-_FATAL_ONLY = 4  # its errors reach us as exceptions; it would print them as well
-_NEWEST_IR_VERSION = 11  # onnx stamps files with a newer one than ONNX Runtime of the same date takes
+_PROVIDERS = ["CPUExecutionProvider"]
+_FATAL_ONLY = 4  # a log level: errors arrive as exceptions, and need not be printed as well
+_NEWEST_IR_VERSION = 11  # the onnx package writes a newer one than ONNX Runtime of the same date reads
 
 
 class SessionError(PlanforgeError):
@@ -28,14 +28,9 @@ class Session:
     """A model loaded in ONNX Runtime. `run` may be called from several threads."""
 
     def __init__(
-        self,
-        model: ir.Model,
-        optimise: bool = True,
-        threads: int | None = None,
-        provider: str = CPU,
-        arena: bool = True,
+        self, model: ir.Model, optimise: bool = True, threads: int | None = None, arena: bool = True
     ) -> None:
-        """Sessions without an `arena` of their own share one, so each reuses the memory of the last."""
+        """With `arena=False`, sessions share one memory arena, so each reuses what another has freed."""
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = threads or 0
@@ -48,7 +43,7 @@ class Session:
         if not optimise:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         with _source(model) as source, _explained("load"):
-            self._session = onnxruntime.InferenceSession(source, options, [provider], enable_fallback=False)
+            self._session = onnxruntime.InferenceSession(source, options, _PROVIDERS, enable_fallback=False)
         self.inputs = tuple(spec.name for spec in self._session.get_inputs())
         self.outputs = tuple(spec.name for spec in self._session.get_outputs())
 
@@ -61,7 +56,7 @@ class Session:
 
 @functools.cache
 def _register_shared_arena() -> None:
-    """With no arena at all, the C library's aligned allocations fragment to three times the memory."""
+    """Without any arena, the C library's aligned allocations fragment and use three times the memory."""
     kind = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
     memory = onnxruntime.OrtMemoryInfo("Cpu", kind, 0, onnxruntime.OrtMemType.DEFAULT)
     unlimited_and_exact = onnxruntime.OrtArenaCfg(0, 1, -1, -1)
@@ -87,6 +82,6 @@ def _source(model: ir.Model) -> Iterator[bytes | Path]:
 def _explained(action: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # its exception classes share no other base
+    except Exception as error:  # ONNX Runtime's exception classes have no other common base
         reason = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
         raise SessionError(f"ONNX Runtime could not {action} the graph: {reason}") from error

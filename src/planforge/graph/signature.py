@@ -1,4 +1,7 @@
-"""What the planner needs to know of an ONNX file, in a form that is read without importing ONNX."""
+"""A summary of an ONNX file, and the check that a target supports its ops.
+
+The planner imports this module, so it must import neither NumPy nor ONNX.
+"""
 
 from dataclasses import dataclass
 
@@ -10,12 +13,11 @@ DECOMPOSABLE = frozenset(
     | {"HardSwish", "LayerNormalization", "MeanVarianceNormalization", "Mish", "RMSNormalization"}
     | {"RotaryEmbedding", "Swish"}
 )
-"""Ops that are written out in simpler ones for a target that lacks them."""
-_RENAMED = frozenset({"Scatter", "Upsample"})  # their successors take their place from opset 11
-_LISTS = frozenset(
-    {"ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceLength", "SplitToSequence"}
-)
-_DATA_DEPENDENT = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique"})
+"""Ops that are decomposed into simpler ones for a target that lacks them."""
+_RENAMED = {"Scatter", "Upsample"}  # replaced by ScatterElements and Resize when the opset is raised
+_LISTS = {"ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceLength", "SplitToSequence"}
+DATA_DEPENDENT = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique"})
+"""Ops whose output size depends on the values of their input."""
 
 
 @dataclass(frozen=True)
@@ -24,27 +26,24 @@ class Signature:
     outputs: tuple[TensorSpec, ...]
     opset: int
     operators: dict[str, int]
-    """How often each op occurs, in subgraphs and functions too. ONNX Runtime's own carry their domain."""
+    """How often each op occurs, in subgraphs and functions too. Contrib op names include the domain."""
     custom_ops: tuple[CustomOp, ...]
     external_files: tuple[str, ...]
-    """Relative to the model's folder, which they never leave."""
+    """The files of its external weights, relative to the model's folder and always inside it."""
     foldable: tuple[str, ...] = ()
     """Ops that read only constants and shapes, which preparation may therefore remove."""
     quirks: tuple[str, ...] = ()
-    """What it holds that some TensorRT, or some precision, cannot take as it is."""
+    """Patterns in the graph that some TensorRT version or precision mishandles; see passes/quirks.py."""
     scaled_inputs: tuple[str, ...] = ()
-    """Those that the graph divides by 255 itself."""
+    """The inputs that the graph itself divides by 255."""
 
 
 def require_buildable(signature: Signature, device: Device, has_plugins: bool) -> None:
-    """Refuse ops that the target lacks even after preparation. With plugins, only the target can tell."""
+    """Refuse ops that the target lacks even after preparation, unless its plugins might supply them."""
     fingerprint, abilities = device.fingerprint, device.abilities
     runtime = f"{'TensorRT-RTX' if fingerprint.runtime == 'rtx' else 'TensorRT'} {fingerprint.tensorrt}"
-    if (
-        "reducing_scatter" in signature.quirks
-        and fingerprint.runtime == "tensorrt"
-        and fingerprint.release < (10,)
-    ):
+    ignores_reduction = fingerprint.runtime == "tensorrt" and fingerprint.release < (10,)
+    if ignores_reduction and "reducing_scatter" in signature.quirks:
         raise InputError(
             f"{runtime} ignores a scatter's `reduction`, and would overwrite where the model adds or "
             "multiplies. Use TensorRT 10 or later, or export the model without it."
@@ -52,12 +51,12 @@ def require_buildable(signature: Signature, device: Device, has_plugins: bool) -
     if has_plugins:
         return
     available = {*abilities.operators, *abilities.plugin_creators, *signature.foldable}
-    available |= DECOMPOSABLE | _RENAMED | (frozenset() if "live_sequence" in signature.quirks else _LISTS)
+    available |= DECOMPOSABLE | _RENAMED | (set() if "live_sequence" in signature.quirks else _LISTS)
     # The parser ignores domains, so ONNX Runtime's com.microsoft.Gelu is as good as the standard's.
     lacking = [name for name in signature.operators if abilities.operators and name not in available]
     contrib = [name for name in lacking if "." in name and name.rpartition(".")[2] not in abilities.operators]
     standard = [name for name in lacking if "." not in name]
-    # TRT_ names the parser's own extensions, which the worker asks it about.
+    # Ops named TRT_* are the parser's own extensions. The worker checks those on the target.
     named = {op.name for op in signature.custom_ops if not op.name.startswith("TRT_")}
     custom = sorted(named - {*abilities.operators, *abilities.plugin_creators})
 
@@ -67,7 +66,7 @@ def require_buildable(signature: Signature, device: Device, has_plugins: bool) -
     problems = []
     if standard:
         remedy = "Export the model without them, or name a library that provides them under `plugins`."
-        if _DATA_DEPENDENT.issuperset(standard):
+        if DATA_DEPENDENT.issuperset(standard):
             remedy = "Keep a fixed number of rows with TopK, or do this step outside the model."
         problems.append(f"{runtime} cannot build {counted(standard)}. {remedy}")
     if contrib:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
-from planforge.calibration.cache import CalibrationCache, assume_reader
+from planforge.calibration.cache import CalibrationCache, assume_version
 from planforge.graph.io.files import read_signature
 from planforge.oneshot.convert import build_to, companions, tell_assumptions
 from planforge.oneshot.pictures import SampleFlags
@@ -109,4 +109,4 @@ def _version_here(planner: Planner, reporter: Reporter) -> str:
         "tensorrt", ()
     ):  # with no GPU it cannot be asked
         return metadata.version(distribution)
-    return assume_reader(reporter)
+    return assume_version(reporter)

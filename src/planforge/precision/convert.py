@@ -1,4 +1,4 @@
-"""Writing a precision into a graph, or into flags and pinned nodes where the target is weakly typed."""
+"""Converting a model: precision goes into the graph, or into builder flags for a weakly typed target."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_ir as ir
 
+from planforge.calibration.cache import usable
 from planforge.graph.edit import Editor
 from planforge.graph.nodes import is_custom, name_of, opset_of, required, subgraphs
 from planforge.graph.opset.convert import LOWEST_OPSET, to_opset
@@ -13,7 +14,7 @@ from planforge.precision import ops
 from planforge.precision.costs import Costs, count_costs
 from planforge.precision.float import casts
 from planforge.precision.formats import WITH_QDQ
-from planforge.precision.plan import PrecisionPlan, is_prequantized, make_plan, usable
+from planforge.precision.plan import PrecisionPlan, is_prequantized, make_plan
 from planforge.precision.quantize import implicit, qdq
 from planforge.precision.quantize.placement import place, shared_ranges
 from planforge.precision.recipe import Recipe
@@ -26,7 +27,7 @@ class Converted:
     model: ir.Model
     typing: Typing
     ranges: dict[str, float] | None
-    """What to hand TensorRT as a calibration cache; None unless that is how it gets INT8."""
+    """The ranges to give TensorRT as a calibration cache. None unless INT8 comes from a cache."""
     summary: Summary
 
 
@@ -37,14 +38,15 @@ def convert(model: ir.Model, recipe: Recipe) -> Converted:
 
 @dataclass(frozen=True)
 class SourceModel:
-    """A model in FP32 and at the opset that its recipe needs, from which any number of conversions start."""
+    """A model widened to FP32 and raised to the opset its recipe needs, ready for repeated conversions."""
 
     model: ir.Model
     recipe: Recipe
     costs: Costs
-    authors_fp32: frozenset[str]
+    original_fp32: frozenset[str]
+    """In a model that came in mixed precision, the nodes that were in FP32. They stay so."""
     rounded: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """Weights to use in place of a layer's own, if that layer is quantized."""
+    """Tuned weights by layer name, which replace a layer's own if it is quantized."""
 
     @classmethod
     def of(cls, model: ir.Model, recipe: Recipe) -> "SourceModel":
@@ -57,23 +59,12 @@ class SourceModel:
         if prequantized and not recipe.abilities.strong_typing:
             qdq.store_weights_as_floats(model)
         narrow = casts.widen(model)
-        casts.drop_idle_casts(model)
-        recipe = replace(
-            recipe, ranges=_past_casts(model, recipe.ranges), observed=_past_casts(model, recipe.observed)
-        )
-        authors_fp32: frozenset[str] = frozenset()
+        casts.drop_redundant_casts(model)
+        original_fp32: frozenset[str] = frozenset()
         if any(node.op_type in ops.LAYERS for node in narrow):
             computing = (node for node in model.graph.all_nodes() if node.op_type != "Cast")
-            authors_fp32 = frozenset(name_of(node) for node in computing if node not in narrow)
-        is_integer = ops.DTYPES[recipe.precision].is_integer()
-        if recipe.format.uses_qdq and not is_integer and recipe.ranges is not None and recipe.observed:
-            # A floating-point format keeps its relative error at any range, so clipping gains nothing.
-            peaks = {name: amax for name, amax in recipe.observed.items() if usable(amax)}
-            recipe = replace(recipe, ranges={**recipe.ranges, **peaks})
-        if recipe.by_cache and recipe.ranges is not None:
-            ranges = implicit.complete_ranges(model.graph, recipe.ranges, recipe.observed or {})
-            recipe = replace(recipe, ranges=ranges)
-        return cls(model, recipe, count_costs(model, recipe.shapes), authors_fp32)
+            original_fp32 = frozenset(name_of(node) for node in computing if node not in narrow)
+        return cls(model, _with_full_ranges(model, recipe), count_costs(model, recipe.shapes), original_fp32)
 
     @property
     def prequantized(self) -> bool:
@@ -84,11 +75,11 @@ class SourceModel:
         fp16_scales = self.recipe.strong and self.recipe.floats == "fp16"
         return qdq.Scaling(ops.DTYPES[self.recipe.precision], fp16_scales)
 
-    def lifting(self, lifts: tuple[Lift, ...]) -> "SourceModel":
+    def with_lifts(self, lifts: tuple[Lift, ...]) -> "SourceModel":
         return replace(self, recipe=replace(self.recipe, lifted=self.recipe.lifted + lifts))
 
     def plan(self) -> PrecisionPlan:
-        return make_plan(self.model, self.recipe, self.authors_fp32)
+        return make_plan(self.model, self.recipe, self.original_fp32)
 
     def convert(self) -> Converted:
         recipe, plan, model = self.recipe, self.plan(), self.model.clone()
@@ -107,29 +98,34 @@ class SourceModel:
             ranges = dict(recipe.ranges or {}) if by_cache else None
             return Converted(model, _flags_and_pins(model, plan, recipe.floats, by_cache), ranges, summary)
         casts.retype(model, dict.fromkeys(plan.lowered, ops.DTYPES[recipe.floats]))
-        casts.drop_idle_casts(model)
-        casts.part_casts_from_recurrences(model)
+        casts.drop_redundant_casts(model)
+        casts.separate_casts_from_recurrences(model)
         return Converted(model, Typing(strong=True), None, summary)
 
 
-def _past_casts(model: ir.Model, ranges: Mapping[str, float] | None) -> Mapping[str, float] | None:
-    """Widening an FP16 input adds a tensor that no calibration has seen."""
+def _with_full_ranges(model: ir.Model, recipe: Recipe) -> Recipe:
+    """Adapt the calibrated ranges to the widened model, and to the way that it will be quantized."""
+    ranges, observed = _across_casts(model, recipe.ranges), _across_casts(model, recipe.observed)
+    if ranges is not None and recipe.by_cache:
+        ranges = implicit.complete_ranges(model.graph, ranges, observed or {})
+    elif ranges is not None and recipe.format.uses_qdq and not ops.DTYPES[recipe.precision].is_integer():
+        # A floating-point format keeps its relative error at any range, so clipping gains nothing.
+        ranges |= {name: amax for name, amax in (observed or {}).items() if usable(amax)}
+    return replace(recipe, ranges=ranges, observed=observed)
+
+
+def _across_casts(model: ir.Model, ranges: Mapping[str, float] | None) -> dict[str, float] | None:
+    """Give each Cast's output its input's range: the casts that widen an FP16 model were never calibrated."""
     if ranges is None:
         return None
     found = (node for node in model.graph if node.op_type == "Cast" and ops.is_float(node.outputs[0]))
     sources = {name_of(node.outputs[0]): name_of(required(node)) for node in found}
-    return {
-        **ranges,
-        **{
-            name: ranges[source]
-            for name, source in sources.items()
-            if source in ranges and name not in ranges
-        },
-    }
+    missing = (name for name, source in sources.items() if source in ranges and name not in ranges)
+    return {**ranges, **{name: ranges[sources[name]] for name in missing}}
 
 
 def _least_opset(recipe: Recipe, prequantized: bool) -> int:
-    # TensorRT took BF16 convolutions before ONNX did, so the newest opset that it parses is enough for them.
+    # ONNX allows BF16 convolutions from opset 22, but TensorRT builds them in older opsets too.
     opset = min(recipe.format.least_opset, recipe.abilities.max_opset)
     fp16_scales = (prequantized or recipe.format.uses_qdq) and recipe.strong and recipe.floats != "fp32"
     return max(opset, qdq.HALF_SCALES_OPSET if fp16_scales else LOWEST_OPSET)
@@ -144,17 +140,18 @@ def _write_qdq(model: ir.Model, source: SourceModel, plan: PrecisionPlan) -> Non
     for node in list(model.graph.all_nodes()):
         if name_of(node) in plan.quantized:
             quantizer.weights(node, source.rounded.get(name_of(node)))
-    Editor(model).sweep()
+    Editor(model).remove_unused()
     if recipe.floats != "fp32":
         plan.lowered.update(quantizer.added)
 
 
 def _flags_and_pins(model: ir.Model, plan: PrecisionPlan, floats: str, by_cache: bool) -> Typing:
+    """For a weakly typed builder: flags that allow precisions, and nodes pinned to a higher one."""
     nodes = list(model.graph.all_nodes())
     flags = {floats, *plan.quantized.values()} - {"fp32"}
     values = (value for node in nodes for value in (*node.inputs, *node.outputs) if value)
     if any(value.dtype == ops.DTYPES["fp16"] for value in values):
-        flags.add("fp16")  # without it TensorRT 8 refuses even an input of that type
+        flags.add("fp16")  # TensorRT 8 refuses even an FP16 input without this flag
     if flags.isdisjoint(WITH_QDQ) and any(node.op_type in ops.QDQ for node in nodes):
         flags.add("int8")
     names = [name_of(node) for node in nodes if _is_pinnable(node)]

@@ -11,13 +11,13 @@ from planforge.graph.passes.fold import Folding, fold
 from planforge.precision import ops
 from planforge.runtime.messages import Shape
 
-_ASSUMED_SIZE = 32  # of a dimension that stays unknown, the batch aside
+_ASSUMED_SIZE = 32  # for a dimension that stays unknown; an unknown batch counts as 1
 
 
 @dataclass(frozen=True)
 class Costs:
     shares: dict[str, float]
-    """Of the multiply-adds. In a model without layers, all nodes that work on floats count alike."""
+    """Each layer's share of the multiply-adds. If there are none, all nodes on floats count equally."""
     multiply_adds: int
     activations: int
     """Elements that all nodes together write for one sample."""

@@ -96,7 +96,7 @@ def named_where(holds: Callable[[PrecisionFormat], bool]) -> str:
 
 
 def needs_ranges(precision: Precision, operators: dict[str, int]) -> bool:
-    """Whether a model with these `Signature.operators` must be calibrated. One with Q/DQ has its scales."""
+    """Whether a model must be calibrated. One whose `operators` include Q/DQ brings its own scales."""
     return precision in WITH_RANGES and "DequantizeLinear" not in operators
 
 
@@ -107,5 +107,5 @@ def first_typing(device: Device) -> TypingMode:
     fails on INT8 with FP16 scales (NVIDIA/TensorRT#4832). From 10.12 on, NVIDIA deprecates weak typing.
     """
     found, abilities = device.fingerprint, device.abilities
-    doubtful = found.is_jetson or found.release < (10, 12) or not abilities.strong_typing
-    return "weak" if abilities.weak_typing and doubtful else "strong"
+    strong_is_risky = found.is_jetson or found.release < (10, 12) or not abilities.strong_typing
+    return "weak" if abilities.weak_typing and strong_is_risky else "strong"

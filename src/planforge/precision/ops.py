@@ -1,4 +1,4 @@
-"""What each kind of ONNX op means for precision."""
+"""Classes of ONNX ops that matter for precision, and queries on their operands."""
 
 import numpy as np
 import onnx_ir as ir
@@ -14,10 +14,10 @@ QUANTIZED_TYPES = {DTYPES[name]: name for name in WITH_QDQ}
 _FLOATS = {FLOAT, *HALVES.values()}
 
 LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
-"""These do nearly all of the compute, and are the ones that get quantized."""
+"""The ops called "layers" in this package. They do nearly all of the compute, and get quantized."""
 QDQ = {"QuantizeLinear", "DequantizeLinear"}
-RESHAPES = {"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
-COMMUTING = RESHAPES | {"Concat", "MaxPool", "Slice", "Split"}
+_RESHAPES = {"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+COMMUTING = _RESHAPES | {"Concat", "MaxPool", "Slice", "Split"}
 """TensorRT moves a Q node up through these, so they run on quantized values."""
 MOVES = COMMUTING | {"DepthToSpace", "Expand", "Gather", "GatherElements", "GatherND", "SpaceToDepth", "Tile"}
 """These select values and compute none, so they add no rounding error."""
@@ -70,8 +70,3 @@ def weights_of(layer: ir.Node) -> np.ndarray:
 def channel_axis(layer: ir.Node) -> int:
     """The axis of a layer's weights that runs over its output channels."""
     return 0 if layer.op_type == "Conv" or attribute(layer, "transB") else 1
-
-
-def scalar(value: ir.Value | None) -> float | None:
-    array = constant(value)
-    return float(array.item()) if array is not None and array.size == 1 else None

@@ -1,13 +1,13 @@
 """Deciding each node's precision. Nothing is written into the graph here."""
 
 import difflib
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from planforge.calibration.cache import usable
 from planforge.graph.nodes import constant, name_of, opset_of, required
 from planforge.precision import ops
 from planforge.precision.float.casts import is_retypable
@@ -19,14 +19,14 @@ from planforge.runtime.errors import InputError
 
 @dataclass
 class PrecisionPlan:
-    """By node name."""
+    """The precision of each node, by node name."""
 
     lowered: set[str] = field(default_factory=set)
-    """The nodes whose floats are 16 bits wide."""
+    """The nodes that run in FP16 or BF16."""
     kept: set[str] = field(default_factory=set)
-    """The nodes that must run in FP32 on floats."""
+    """The nodes that must run in FP32, unquantized."""
     quantized: dict[str, str] = field(default_factory=dict)
-    """The layers that run in 8 bits, and in which format."""
+    """The quantized layers, each with its precision."""
     reasons: dict[str, str] = field(default_factory=dict)
     """Why a node is above the precision that was asked for."""
     warnings: list[str] = field(default_factory=list)
@@ -36,14 +36,14 @@ class PrecisionPlan:
         self.reasons = {**reasons, **self.reasons}
 
 
-def make_plan(model: ir.Model, recipe: Recipe, authors_fp32: frozenset[str]) -> PrecisionPlan:
-    """Plan for a model that is all FP32. `authors_fp32` are the nodes that its author did not lower."""
+def make_plan(model: ir.Model, recipe: Recipe, original_fp32: frozenset[str]) -> PrecisionPlan:
+    """Plan for a model that is all FP32. The nodes of `original_fp32` stay in FP32."""
     plan = PrecisionPlan()
     nodes = [node for node in model.graph.all_nodes() if node.op_type != "Constant"]
-    plan.keep(_chosen(nodes, recipe.keep_fp32, plan.warnings))
+    plan.keep(_kept_by_user(nodes, recipe.keep_fp32, plan.warnings))
     plan.keep({lift.node: lift.why for lift in recipe.lifted if lift.to == "fp32"})
     if recipe.floats != "fp32":
-        plan.keep(dict.fromkeys(authors_fp32, "the model has it in FP32"))
+        plan.keep(dict.fromkeys(original_fp32, "the model has it in FP32"))
         plan.keep(find_hazards(model.graph, recipe.floats, recipe.observed or {}))
     if is_prequantized(model):
         _follow_existing_qdq(nodes, recipe, plan)
@@ -60,12 +60,7 @@ def is_prequantized(model: ir.Model) -> bool:
     return any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes())
 
 
-def usable(amax: float | None) -> bool:
-    """Caches in the wild hold zeros and infinities, from which no scale can be made."""
-    return amax is not None and 0 < amax < math.inf
-
-
-def _chosen(nodes: list[ir.Node], keep: KeepFp32, warnings: list[str]) -> dict[str, str]:
+def _kept_by_user(nodes: list[ir.Node], keep: KeepFp32, warnings: list[str]) -> dict[str, str]:
     reasons = {}
     for op_type in keep.op_types:
         matches = [name_of(node) for node in nodes if node.op_type.lower() == op_type.lower()]
@@ -130,6 +125,7 @@ def _lacks_kernel(layer: ir.Node, recipe: Recipe) -> str | None:
 
 
 def _follow_existing_qdq(nodes: list[ir.Node], recipe: Recipe, plan: PrecisionPlan) -> None:
+    """Plan for a model that brings its own Q/DQ nodes."""
     for layer in nodes:
         if layer.op_type in ops.LAYERS:
             sources = [value.producer() for value in ops.operands(layer)]
@@ -141,29 +137,23 @@ def _follow_existing_qdq(nodes: list[ir.Node], recipe: Recipe, plan: PrecisionPl
         if scales is not None and recipe.floats == "fp16" and scales.min() < FP16_TINY / 16:
             plan.keep({name_of(node): f"the scale {scales.min():.3g} of {node.name} underflows FP16"})
     # A cast between a Q, its DQ and their readers would stop TensorRT from fusing them.
-    links = [
-        (name_of(node), name_of(user))
-        for node in nodes
-        if node.op_type in ops.QDQ
-        for user in node.successors()
-    ]
+    pairs = (node for node in nodes if node.op_type in ops.QDQ)
+    links = [(name_of(node), name_of(user)) for node in pairs for user in node.successors()]
     while mixed := [link for link in links if len(plan.kept.intersection(link)) == 1]:
         plan.kept.update(name for link in mixed for name in link)
 
 
 def _moves_between_fp32(nodes: list[ir.Node], lowered: set[str]) -> set[str]:
-    """Nodes that only carry FP32 values to FP32 readers. Lowering them would just add two casts."""
-    carriers: set[ir.Node] = set()
+    """Nodes that only rearrange FP32 values for FP32 readers. Lowering them would just add two casts."""
+    copiers: set[ir.Node] = set()
     for node in reversed(nodes):
         if node.op_type in ops.MOVES and all(
-            user in carriers or name_of(user) not in lowered for user in node.successors()
+            user in copiers or name_of(user) not in lowered for user in node.successors()
         ):
-            carriers.add(node)
+            copiers.add(node)
     moves: set[str] = set()
-    for node in filter(carriers.__contains__, nodes):
+    for node in filter(copiers.__contains__, nodes):
         sources = [value.producer() for value in ops.activations(node)]
-        if any(
-            not source or name_of(source) in moves or name_of(source) not in lowered for source in sources
-        ):
+        if any(not each or name_of(each) in moves or name_of(each) not in lowered for each in sources):
             moves.add(name_of(node))
     return moves

@@ -1,4 +1,4 @@
-"""What a conversion is asked for, and whether the target can do it."""
+"""The settings of one conversion, and the check that the target supports them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -24,17 +24,17 @@ class Recipe:
     keep_fp32: KeepFp32 = field(default_factory=KeepFp32)
     quantization: Quantization = "qdq"
     fp16: bool = True
-    """Whether what is not quantized may run in FP16."""
+    """Whether nodes that are not quantized may run in FP16."""
     dla: bool = False
     ranges: Mapping[str, float] | None = None
-    """Where each tensor is clipped when it is quantized."""
+    """The magnitude at which each tensor is clipped when it is quantized."""
     observed: Mapping[str, float] | None = None
     """The greatest magnitude that each tensor reached on the calibration data."""
     lifted: tuple[Lift, ...] = ()
     shapes: Mapping[str, Shape] | None = None
-    """Usual shapes of dynamic inputs, by which compute is counted."""
+    """Typical shapes of dynamic inputs, for counting each layer's compute."""
     typing: TypingMode = "auto"
-    """`auto` is strong wherever that can be."""
+    """`auto` means strong typing wherever the target and the other settings allow it."""
 
     @property
     def format(self) -> PrecisionFormat:
@@ -42,7 +42,7 @@ class Recipe:
 
     @property
     def by_cache(self) -> bool:
-        """Before TensorRT 11, DLA reads no Q/DQ nodes, so it always gets a cache."""
+        """Whether ranges go in a calibration cache. Before TensorRT 11, DLA cannot read Q/DQ nodes."""
         return self.format.from_cache and (self.quantization == "cache" or self._dla_by_flags)
 
     @property
@@ -51,9 +51,8 @@ class Recipe:
 
     @property
     def strong(self) -> bool:
-        return self.abilities.strong_typing and not (
-            self.typing == "weak" or self.by_cache or self._dla_by_flags
-        )
+        needs_flags = self.typing == "weak" or self.by_cache or self._dla_by_flags
+        return self.abilities.strong_typing and not needs_flags
 
     @property
     def floats(self) -> Precision:

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from planforge.calibration.cache import usable
 from planforge.graph.edit import Editor
 from planforge.graph.nodes import constant, name_of, operand, opset_of
 from planforge.precision import ops
 from planforge.precision.float import casts
-from planforge.precision.plan import usable
 from planforge.precision.quantize import qdq
 from planforge.runtime.messages import Typing
 
@@ -20,7 +20,7 @@ _EXACT = ops.MOVES | ops.QDQ | {"Abs", "Max", "Min", "Neg", "Relu", "Where"}
 
 
 def simulation(model: ir.Model, typing: Typing, ranges: Mapping[str, float] | None = None) -> ir.Model:
-    """Simulate a converted model. A weakly typed builder is taken to lower all that it is allowed to."""
+    """A graph that mimics the engine. A weakly typed builder is assumed to lower every node it may."""
     model = model.clone()
     if ranges and "int8" in typing.flags:
         _apply_cache(model, typing, ranges)
@@ -31,7 +31,7 @@ def simulation(model: ir.Model, typing: Typing, ranges: Mapping[str, float] | No
         casts.retype(model, dict.fromkeys(lowered, ops.DTYPES[half]))
     _round_results(model)
     _fold_weights(model)
-    casts.drop_idle_casts(model)
+    casts.drop_redundant_casts(model)
     return model
 
 
@@ -61,11 +61,11 @@ def _fold_weights(model: ir.Model) -> None:
             if dtype and ours and user.op_type == "DequantizeLinear" and user.inputs[1] is node.inputs[1]:
                 folded = editor.constant(source, "rounded", qdq.round_trip(array, scales, axis, dtype))
                 user.outputs[0].replace_all_uses_with(folded)
-    editor.sweep()
+    editor.remove_unused()
 
 
 def _apply_cache(model: ir.Model, typing: Typing, ranges: Mapping[str, float]) -> None:
-    """Quantize what a node that is not pinned reads, and what it writes, unless the two are fused."""
+    """Mimic a calibration cache: quantize unpinned nodes' inputs and outputs, except within a fusion."""
     pinned = {*typing.fp32_nodes, *typing.fp16_nodes}
     nodes = [
         node for node in model.graph if name_of(node) not in pinned and node.op_type not in casts.ANY_TYPE
@@ -82,7 +82,7 @@ def _apply_cache(model: ir.Model, typing: Typing, ranges: Mapping[str, float]) -
     ranges = dict(ranges)
     for node in reversed(nodes):
         if node.op_type == "Concat" and (amax := ranges.get(name_of(node.outputs[0]))):
-            # Its inputs are written straight into its output, and so at its scale.
+            # TensorRT writes a Concat's inputs straight into its output, at the output's scale.
             ranges.update(dict.fromkeys(map(name_of, ops.activations(node)), amax))
     for value, readers in {**read, **written}.items():
         if readers and value not in fused and usable(ranges.get(name_of(value))):

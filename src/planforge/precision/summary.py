@@ -1,4 +1,4 @@
-"""What a conversion did, in a form that is stored in manifests and read without importing ONNX."""
+"""The record of a conversion, as stored in manifests. The planner reads it, so it must not import ONNX."""
 
 import re
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ class Lift:
     to: str
     why: str
     share: float
-    """Of the model's compute."""
+    """The node's share of the model's compute."""
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,13 @@ class Summary:
 def engine_shares(summary: Summary, layers: Iterable[Layer]) -> dict[str, float]:
     """Each precision's share of the compute in a built engine; empty if its layers could not be read.
 
-    Compute that no layer owns up to is `unknown`: TensorRT's compiler hides the nodes that it fuses.
+    A node that no layer lists counts as `unknown`: TensorRT's compiler hides the nodes that it fuses.
     """
     layers = tuple(layers)
     if not layers:
         return {}
     working = (layer for layer in layers if layer.precision and layer.computes)
-    # The kernels before and after a convolution may claim its node too, so the convolution's word is last.
+    # Neighbouring kernels may list a convolution's node too, so convolutions come last and override them.
     ordered = sorted(working, key=lambda layer: bool(_MULTIPLIES.search(layer.kind)))
     ran_in = {node: layer.precision for layer in ordered for node in layer.nodes}
     return total_shares((ran_in.get(node) or UNKNOWN, cost) for node, cost in summary.costs.items())

@@ -1,1 +1,1 @@
-"""Questions about a whole graph, which leave it unchanged."""
+"""Analyses of a whole graph, which leave it unchanged."""

@@ -1,7 +1,7 @@
-"""Finding where a float input must arrive exactly.
+"""Finding what is sensitive to rounding: float inputs whose exact values matter, and normalisations.
 
-Floats carry ids, counts, coordinates and times too. FP16 holds whole numbers only up to 2048 and nothing
-beyond 65504, and noise between -3 and 3 shows neither limit.
+Float inputs also carry ids, counts, coordinates and times. FP16 holds whole numbers only up to 2048 and
+nothing beyond 65504, and testing on generated inputs between -3 and 3 reveals neither limit.
 """
 
 from collections.abc import Iterable
@@ -9,29 +9,28 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
-from planforge.graph.nodes import attribute, constant
+from planforge.graph.nodes import attribute, constant, scalar
 
 EXACT_UP_TO = 2048
+_WIDE_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 
-# What comes out of these is no longer the input's value.
+# After one of these ops, a tensor no longer holds the input's own values.
 _TRANSFORMS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"}
 _TRANSFORMS |= {"Erf", "HardSigmoid", "Shape", "Sigmoid", "Size", "Softsign", "Tanh"}
 _STEPS = {"Ceil", "Equal", "Floor", "Mod", "OneHot", "Range", "Round"}
 _PERIODIC = {"Cos", "Sin", "Tan"}
-_COORDINATES = {"GridSample": 1, "NonMaxSuppression": 0, "Resize": 2, "RoiAlign": 1}
-# These take masks and activations too, so they count only if nothing but inputs leads to them.
+_COORDINATES = {"GridSample": 1, "NonMaxSuppression": 0, "Resize": 2, "RoiAlign": 1}  # which input
+# These also read ordinary activations, so they count only where no op of _TRANSFORMS comes before them.
 _COMPARING = {"ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual", "TopK"}
 _COMPARING |= {"Log", "LogSoftmax", "Softmax"}
 
-_MEANS = ("ReduceMean", "ReduceSum")
-_BETWEEN = {"Add", "Cast", "Clip", "Div", "Max", "Mul", "Sub"}  # epsilon, a count, a squared mean
+MEANS = ("ReduceMean", "ReduceSum")
+_BETWEEN = {"Add", "Cast", "Clip", "Div", "Max", "Mul", "Sub"}  # may lie between a variance and its root
 
 
 def exact_paths(graph: ir.Graph, inputs: Iterable[ir.Value]) -> dict[ir.Node, str]:
     """The nodes from one of the float `inputs` to an op that needs its exact values, with the reason."""
-    origins = {
-        value: value.name for value in inputs if value.dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE)
-    }
+    origins = {value: value.name for value in inputs if value.dtype in _WIDE_FLOATS}
     mixed: set[ir.Value] = set()
     reasons = {}
     for node in graph.all_nodes():
@@ -65,7 +64,7 @@ def _needs_exact(node: ir.Node, origins: dict[ir.Value, str | None], is_mixed: b
 
 
 def _shrinks_large(node: ir.Node) -> bool:
-    """Whether its constant shows that what it reads is large."""
+    """Whether the node offsets or scales down by so large a constant that its input must be large."""
     array = constant(node.inputs[-1]) if node.op_type in ("Add", "Div", "Mul", "Sub") else None
     if array is None or array.dtype.kind != "f" or not array.any():
         return False
@@ -74,7 +73,7 @@ def _shrinks_large(node: ir.Node) -> bool:
 
 
 def count_normalisations(model: ir.Model) -> int:
-    """Layers that divide by a spread measured on the data, in a prepared model.
+    """Count a prepared model's normalisation layers, whether single ops or spelled out in arithmetic.
 
     BatchNormalization does not count: at inference it is a fixed scale.
     """
@@ -91,7 +90,7 @@ def _is_root_of_mean_square(node: ir.Node) -> bool:
     source = _upstream(node)
     while source is not None and source.op_type in _BETWEEN:
         source = _upstream(source)
-    if source is None or source.op_type not in _MEANS:
+    if source is None or source.op_type not in MEANS:
         return source is not None and source.op_type == "ReduceSumSquare"
     square = _upstream(source)
     if square is None:
@@ -100,8 +99,7 @@ def _is_root_of_mean_square(node: ir.Node) -> bool:
 
 
 def _is_power(node: ir.Node, *exponents: float) -> bool:
-    exponent = constant(node.inputs[1]) if node.op_type == "Pow" else None
-    return exponent is not None and exponent.size == 1 and exponent.item() in exponents
+    return node.op_type == "Pow" and scalar(node.inputs[1]) in exponents
 
 
 def _upstream(node: ir.Node) -> ir.Node | None:

@@ -1,23 +1,22 @@
-"""Finding the outputs whose rows are picked by the data, and so may come in another order or number."""
+"""Finding outputs such as detections, whose rows may change in order or number after a small error."""
 
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from planforge.graph.nodes import Dimension, attribute, dimensions, inner_nodes, is_custom, sources
+from planforge.graph.nodes import Dimension, attribute, dimensions, inner_nodes, is_custom, name_of, sources
 from planforge.graph.passes.fold import annotate
-
-_COUNTING_OPS = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
+from planforge.graph.signature import DATA_DEPENDENT
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Where the rows of an output lie."""
+    """How the rows of such an output are laid out."""
 
     group: str
     """Outputs of one group reorder together, as boxes, scores and labels do."""
     axis: int | None
-    """None for an output that only counts the rows, which its siblings pad to a fixed number."""
+    """The axis of the rows. None for an output that holds their count, such as `num_detections`."""
     batched: bool = False
     """Whether each item along axis 0 has an order of its own."""
 
@@ -38,10 +37,9 @@ def reorderable_outputs(model: ir.Model) -> dict[str, Rows]:
     groups: dict[frozenset[ir.Node], str] = {}
     outputs = {}
     for value in model.graph.outputs:
-        if value.name and (found := pickers.get(value, frozenset())):
-            rows = _rows(value, found, groups.setdefault(found, value.name), input_sizes)
-            if rows:
-                outputs[value.name] = rows
+        name, found = name_of(value), pickers.get(value, frozenset())
+        if name and found and (rows := _rows(value, found, groups.setdefault(found, name), input_sizes)):
+            outputs[name] = rows
     return outputs
 
 
@@ -50,7 +48,7 @@ def _is_nms_plugin(node: ir.Node) -> bool:
 
 
 def _picks_rows(node: ir.Node) -> bool:
-    return node.op_type == "TopK" or node.op_type in _COUNTING_OPS or _is_nms_plugin(node)
+    return node.op_type == "TopK" or node.op_type in DATA_DEPENDENT or _is_nms_plugin(node)
 
 
 def _rows(
@@ -67,9 +65,9 @@ def _rows(
         axis for axis, size in enumerate(shape) if not isinstance(size, int) and size not in input_sizes
     ]
     kept = {_kept(node) for node in pickers if node.op_type == "TopK"} - {1}
-    # Axis 0 is the batch unless nothing else fits. With no such axis, the rows were summed or put back.
+    # Axis 0 is taken for the batch unless no other fits. If none fits, the rows were summed or scattered.
     fixed = [axis for axis, size in enumerate(shape) if isinstance(size, int) and size in kept]
-    counted = any(node.op_type in _COUNTING_OPS for node in pickers)
+    counted = any(node.op_type in DATA_DEPENDENT for node in pickers)
     axes = sorted((unknown or fixed) if counted else (fixed or unknown), key=lambda axis: axis == 0)
     if not axes:
         return None
@@ -77,5 +75,6 @@ def _rows(
 
 
 def _kept(top_k: ir.Node) -> Dimension:
+    """The `k` of a TopK node."""
     shape = dimensions(top_k.outputs[0])
     return shape[attribute(top_k, "axis", -1)] if shape else None

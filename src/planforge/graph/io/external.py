@@ -1,4 +1,4 @@
-"""Weights that lie outside the ONNX file: finding them safely, and writing them beside a big model."""
+"""ONNX external data: reading weights from files beside a model, and writing a big model's weights."""
 
 import os
 from pathlib import Path
@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from planforge.graph.io.diagnose import refuse_placeholder
+from planforge.graph.io.check import refuse_placeholder
 from planforge.graph.nodes import all_nodes, initializers
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import TEMPORARY_PREFIX, sha256, sync
 
-_INLINE_BYTES = 1024  # shape inference reads small constants, and only from the graph's own file
-_MAPPED_BYTES = 1 << 20  # each mapping holds a descriptor, and some models have a file per tensor
+_INLINE_BYTES = 1024  # smaller tensors stay in the ONNX file, where shape inference can read them
+_MAPPED_BYTES = 1 << 20  # smaller files are read: a mapping holds a descriptor, and there may be thousands
 _ALIGNMENT = 4096
 
 
@@ -63,9 +63,9 @@ def detach(model: ir.Model, folder: Path) -> Path:
 def _locate(name: str, model_path: Path) -> Path:
     path = model_path.parent / name
     # In a Hugging Face cache the model and its weights are both links into one folder of blobs.
-    homes = model_path.parent.resolve(), model_path.resolve().parent
+    folders = model_path.parent.resolve(), model_path.resolve().parent
     leaves = Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name
-    if leaves or not any(Path(os.path.realpath(path)).is_relative_to(home) for home in homes):
+    if leaves or not any(Path(os.path.realpath(path)).is_relative_to(folder) for folder in folders):
         raise InputError(
             f"{model_path} keeps weights in {name!r}, which is outside its folder. "
             "Save the model again with its external data beside it."

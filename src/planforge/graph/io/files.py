@@ -10,8 +10,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError, Message
 
 from planforge.graph.io import external
-from planforge.graph.io.check import sort_and_check_wiring
-from planforge.graph.io.diagnose import not_onnx, refuse_placeholder
+from planforge.graph.io.check import not_onnx, refuse_placeholder, sort_and_check_wiring
 from planforge.graph.nodes import (
     RANDOM_OPS,
     all_nodes,
@@ -30,11 +29,11 @@ from planforge.runtime.files import write_atomically
 from planforge.runtime.messages import CustomOp, Graph, TensorSpec
 
 ONE_FILE_BYTES = 1 << 30
-"""Weights above this go in a file of their own. Protobuf stops at 2 GiB, and copies all that it holds."""
+"""Weights above this size go in a file of their own: protobuf copies all its data, and stops at 2 GiB."""
 _PROTOBUF_BYTES = 1 << 31
 _NOT_NAMES = {"", "?", "None", "none", "-1"}  # exporters give these to dimensions that are unrelated
 
-# It warns of faults that are reported here as errors, with their remedy.
+# onnx_ir logs warnings for faults that this module reports as errors.
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 
@@ -93,7 +92,7 @@ def _read(path: Path) -> tuple[ir.Model, tuple[str, ...]]:
         raise InputError(f"{path} is not a valid ONNX model: {error}. Export it again.") from error
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
-    _tidy_interface(model, path)
+    _normalise_interface(model, path)
     try:
         sort_and_check_wiring(model)
     except InputError as error:
@@ -116,13 +115,10 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 
 def _is_intact(message: Message) -> bool:
-    """Protobuf hands over a name that is not UTF-8 as bytes, and does not know what a tensor should hold."""
+    """Catch damage that protobuf lets through: names that are not UTF-8, and tensors of the wrong size."""
     if isinstance(message, onnx.TensorProto):
-        return (
-            _is_whole(message)
-            and isinstance(message.name, str)
-            and all(map(_is_intact, message.external_data))
-        )
+        has_name = isinstance(message.name, str)
+        return has_name and _is_valid_tensor(message) and all(map(_is_intact, message.external_data))
     if isinstance(message, onnx.AttributeProto) and not message.type:
         return False
     for field, value in message.ListFields():
@@ -134,7 +130,7 @@ def _is_intact(message: Message) -> bool:
     return True
 
 
-def _is_whole(tensor: onnx.TensorProto) -> bool:
+def _is_valid_tensor(tensor: onnx.TensorProto) -> bool:
     if not tensor.data_type or tensor.data_type not in onnx.TensorProto.DataType.values():
         return False
     if tensor.data_location == tensor.EXTERNAL:
@@ -146,12 +142,12 @@ def _is_whole(tensor: onnx.TensorProto) -> bool:
     return True
 
 
-def _tidy_interface(model: ir.Model, path: Path) -> None:
+def _normalise_interface(model: ir.Model, path: Path) -> None:
     graph = model.graph
     inputs = [value for value in graph.inputs if not value.is_initializer()]
     graph.inputs.clear()
     graph.inputs.extend(inputs)
-    model.ir_version = max(model.ir_version, 4)  # earlier ones list every initializer as an input
+    model.ir_version = max(model.ir_version, 4)  # earlier versions list initializers as inputs
     for value in (*graph.inputs, *graph.outputs):
         if value.type is not None and not isinstance(value.type, ir.TensorType):
             raise InputError(
@@ -181,19 +177,21 @@ def _spec(value: ir.Value) -> TensorSpec:
 
 
 def _foldable(model: ir.Model) -> tuple[str, ...]:
-    live = {value for graph in model.graphs() for value in graph.inputs}
-    live.update(value for function in model.functions.values() for value in function.inputs)
+    """The op types whose every node reads only constants and shapes."""
+    dynamic = {value for graph in model.graphs() for value in graph.inputs}
+    dynamic.update(value for function in model.functions.values() for value in function.inputs)
     every, needed = set(), set()
     for node in all_nodes(model):
         every.add(node.op_type)
-        reads_data = node.op_type not in ("Shape", "Size") and not live.isdisjoint(sources(node))
+        reads_data = node.op_type not in ("Shape", "Size") and not dynamic.isdisjoint(sources(node))
         if reads_data or not is_standard(node) or node.op_type in RANDOM_OPS:
-            live.update(node.outputs)
+            dynamic.update(node.outputs)
             needed.add(node.op_type)
     return tuple(sorted(every - needed))
 
 
 def _is_scaled(value: ir.Value) -> bool:
+    """Whether the graph divides this input by 255."""
     for reader in value.consumers():
         if reader.op_type in ("Cast", "Transpose", "Gather", "Identity"):
             return _is_scaled(reader.outputs[0])

@@ -1,4 +1,4 @@
-"""How to carry a node across the opset in which its op changed form or meaning.
+"""Rewrites for the ops whose form or meaning changed from one opset to the next.
 
 Most changes only add types, or attributes with a harmless default; those need no entry here.
 """
@@ -13,10 +13,11 @@ from planforge.graph.edit import Editor, replace, set_attribute
 from planforge.graph.nodes import attribute, constant, dimensions, operand, required, static_shape
 
 Rewrite = Callable[[ir.Node, Editor], None]
+_MAPPING = "coordinate_transformation_mode"
 
 
 class Unconvertible(Exception):
-    """The other opset cannot say what this node says. The message completes "because ..."."""
+    """The node has no equivalent in the other opset. The message completes "because ..."."""
 
 
 def _nothing(node: ir.Node, editor: Editor) -> None:
@@ -25,6 +26,8 @@ def _nothing(node: ir.Node, editor: Editor) -> None:
 
 @dataclass(frozen=True)
 class Change:
+    """How to rewrite these ops when raising a model to `opset` (`up`), or lowering it below (`down`)."""
+
     opset: int
     op_types: tuple[str, ...]
     up: Rewrite = _nothing
@@ -51,7 +54,7 @@ def _fixed(node: ir.Node, index: int, name: str) -> np.ndarray | None:
 
 
 def _as_inputs(*names: str, dtype: type | None = np.int64) -> Rewrite:
-    """Attributes became inputs. A `dtype` of None stands for that of the data."""
+    """Turn attributes into inputs. A `dtype` of None stands for the type of the node's first input."""
 
     def rewrite(node: ir.Node, editor: Editor) -> None:
         kind = dtype or (required(node).dtype or ir.DataType.FLOAT).numpy()
@@ -84,7 +87,7 @@ def _boolean_reduce_down(node: ir.Node, editor: Editor) -> None:
     if required(node).dtype == ir.DataType.BOOL:
         numbers = editor.op(node, "Cast", node.inputs[0], to=ir.DataType.INT32.value)
         reduced = editor.op(node, node.op_type, numbers, *node.inputs[1:], **node.attributes)
-        # Not a Cast: the greatest of no integers is the least that there is, and must be false.
+        # A Cast would be wrong for an empty input, whose maximum is the lowest integer and must give False.
         replace(node, [editor.op(node, "Greater", reduced, np.array(0, np.int32))])
 
 
@@ -100,23 +103,19 @@ def _pad_up(node: ir.Node, editor: Editor) -> None:
 def _pad_down(node: ir.Node, editor: Editor) -> None:
     if (axes := _fixed(node, 3, "axes")) is not None:
         rank = rank_of(node)
-        places = np.full(2 * rank, 2 * axes.size)  # of the zero that is appended to the pads
+        places = np.full(2 * rank, 2 * axes.size)  # the index of a 0 that is appended to the pads
         places[np.concatenate([axes % rank, axes % rank + rank])] = np.arange(2 * axes.size)
         pads = editor.op(node, "Gather", editor.op(node, "Concat", node.inputs[1], [0], axis=0), places)
         editor.set_inputs(node, node.inputs[0], pads, node.inputs[2])
 
 
-def _upsample_up(node: ir.Node, editor: Editor) -> None:
-    node.op_type = "Resize"
-
-
-def _scatter_up(node: ir.Node, editor: Editor) -> None:
-    node.op_type = "ScatterElements"
+def _rename_op(op_type: str) -> Rewrite:
+    return lambda node, _: setattr(node, "op_type", op_type)
 
 
 def _resize_up(node: ir.Node, editor: Editor) -> None:
     editor.set_inputs(node, node.inputs[0], np.zeros(0, np.float32), node.inputs[1])
-    set_attribute(node, "coordinate_transformation_mode", "asymmetric")
+    set_attribute(node, _MAPPING, "asymmetric")
     scales = constant(node.inputs[2])
     shrinks = scales is not None and scales.max() <= 1
     set_attribute(node, "nearest_mode", "ceil" if shrinks else "floor")
@@ -129,7 +128,7 @@ def _drop_empty_resize_inputs(node: ir.Node, editor: Editor) -> None:
 def _resize_down(node: ir.Node, editor: Editor) -> None:
     if "axes" not in node.attributes:
         return
-    if attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
+    if attribute(node, _MAPPING) == "tf_crop_and_resize":
         raise Unconvertible("it crops along chosen axes")
     _drop_empty_resize_inputs(node, editor)
     x, axes = node.inputs[0], np.array(_take(node, "axes")) % rank_of(node)
@@ -162,7 +161,7 @@ def _split_down(node: ir.Node, editor: Editor) -> None:
 
 
 def _softmax_up(node: ir.Node, editor: Editor) -> None:
-    """Before 13 it ran over every axis from `axis` on."""
+    """Before opset 13, softmax ran over all axes from `axis` on."""
     x, axis, shape = node.inputs[0], attribute(node, "axis", 1), dimensions(node.inputs[0])
     if axis == -1 or (shape is not None and all(size == 1 for size in shape[axis:][1:])):
         set_attribute(node, "axis", axis)
@@ -185,11 +184,11 @@ def _shape_down(node: ir.Node, editor: Editor) -> None:
 
 
 def _roi_align_up(node: ir.Node, editor: Editor) -> None:
-    set_attribute(node, "coordinate_transformation_mode", "output_half_pixel")
+    set_attribute(node, _MAPPING, "output_half_pixel")
 
 
 def _roi_align_down(node: ir.Node, editor: Editor) -> None:
-    if _take(node, "coordinate_transformation_mode") != "output_half_pixel":
+    if _take(node, _MAPPING) != "output_half_pixel":
         raise Unconvertible("it shifts by half a pixel")
 
 
@@ -241,26 +240,18 @@ def _quantize_down(node: ir.Node, editor: Editor) -> None:
 
 
 _PLAIN_REDUCTIONS = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd")
-_REDUCTIONS = (
-    *_PLAIN_REDUCTIONS,
-    "ReduceL1",
-    "ReduceL2",
-    "ReduceLogSum",
-    "ReduceLogSumExp",
-    "ReduceSumSquare",
-)
-_MAPPING = "coordinate_transformation_mode"
+_OTHER_REDUCTIONS = ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare")
 
 CHANGES = (
     Change(9, ("Upsample",), _as_inputs("scales", dtype=np.float32)),
     Change(9, ("Scan",), _redefined),
-    Change(10, ("Upsample",), _upsample_up),
+    Change(10, ("Upsample",), _rename_op("Resize")),
     Change(10, ("Slice",), _as_inputs("starts", "ends", "axes")),
     Change(10, ("TopK",), _top_k_up),
     Change(11, ("Clip",), _as_inputs("min", "max", dtype=None)),
     Change(11, ("Pad",), _pad_up),
     Change(11, ("Resize",), _resize_up),
-    Change(11, ("Scatter",), _scatter_up),
+    Change(11, ("Scatter",), _rename_op("ScatterElements")),
     Change(12, ("Dropout",), _as_inputs("ratio", dtype=np.float32)),
     Change(13, ("ReduceSum", "Squeeze", "Unsqueeze"), _as_inputs("axes")),
     Change(13, ("Split",), _as_inputs("split")),
@@ -269,7 +260,7 @@ CHANGES = (
     Change(14, ("Reshape",), down=_reshape_down),
     Change(15, ("Shape",), down=_shape_down),
     Change(16, ("RoiAlign",), _roi_align_up, _roi_align_down),
-    Change(18, _REDUCTIONS, _as_inputs("axes"), _reduce_down),
+    Change(18, _PLAIN_REDUCTIONS + _OTHER_REDUCTIONS, _as_inputs("axes"), _reduce_down),
     Change(18, ("Split",), _split_up, _split_down),
     Change(18, ("Pad",), down=_pad_down),
     Change(18, ("Resize",), down=_resize_down),

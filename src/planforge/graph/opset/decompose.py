@@ -1,4 +1,4 @@
-"""Writing an op out in simpler ones, for an opset or a target that lacks it."""
+"""Decomposing an op into simpler ones, for an opset or a target that lacks it."""
 
 from functools import partial
 from typing import Any
@@ -23,7 +23,7 @@ def decompose(node: ir.Node, opset: int, editor: Editor) -> int:
         replace(node, [_layer_normalisation(node, editor)])
         return 17
     function = _definition(node, opset)
-    # It declares optional outputs that it computes only for a node that has them.
+    # The definition declares all optional outputs, but computes only those that this node has.
     function.output[:] = [
         name for name, value in zip(function.output, node.outputs, strict=False) if value.name
     ]
@@ -35,7 +35,7 @@ def decompose(node: ir.Node, opset: int, editor: Editor) -> int:
 
 
 def _layer_normalisation(node: ir.Node, editor: Editor) -> ir.Value:
-    """In the form that TensorRT fuses. ONNX's own takes E[x^2] - E[x]^2, which cancels badly."""
+    """Use the pattern that TensorRT fuses. ONNX's definition takes E[x^2] - E[x]^2, which cancels badly."""
     op = partial(editor.op, node)
     axis, dtype = attribute(node, "axis", -1), required(node).dtype or _FLOAT
     axes = list(range(axis if axis < 0 else axis - rank_of(node), 0))
@@ -53,10 +53,9 @@ def _group_normalisation(node: ir.Node, opset: int, editor: Editor) -> ir.Value:
     x, scale, bias = node.inputs
     groups, epsilon = attribute(node, "num_groups"), attribute(node, "epsilon", 1e-5)
     grouped = op("Reshape", x, [0, groups, -1])
-    if opset < 21:  # scale and bias were per group, and are now per channel
-        return op(
-            "Reshape", op("InstanceNormalization", grouped, scale, bias, epsilon=epsilon), op("Shape", x)
-        )
+    if opset < 21:  # scale and bias are per group before 21, and per channel from then on
+        y = op("InstanceNormalization", grouped, scale, bias, epsilon=epsilon)
+        return op("Reshape", y, op("Shape", x))
     ones = np.ones(groups, (required(node).dtype or _FLOAT).numpy())
     y = op("Reshape", op("InstanceNormalization", grouped, ones, 0 * ones, epsilon=epsilon), op("Shape", x))
     per_channel = [-1] + [1] * (rank_of(node) - 2)

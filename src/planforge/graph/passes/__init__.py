@@ -1,1 +1,1 @@
-"""Rewrites that keep what a graph computes."""
+"""Rewrites that preserve what a graph computes, and the shape inference that they rely on."""

@@ -15,11 +15,11 @@ from planforge.runtime.samples import Feed
 _TOLERANCE = 1e-3  # of the output's largest value; fusing changes the order of roundings
 _HALF_TOLERANCE = 2e-2
 _NEGLIGIBLE = 1e-5
-_TIES = 0.02  # the share of discrete results that such a rounding may tip over
+_TIES = 0.02  # the share of integer or selected results that a change in rounding may flip
 
 
 def confirm_unchanged(before: ir.Model, after: ir.Model, feeds: Iterable[Feed]) -> bool:
-    """Raise if the two differ. Returns False where ONNX Runtime cannot tell, as with a custom op."""
+    """Raise if the models' outputs differ. Returns False if they cannot be compared, as with a custom op."""
     if any(node.op_type in RANDOM_OPS for node in all_nodes(before)):
         return False
     try:
@@ -44,7 +44,7 @@ def confirm_unchanged(before: ir.Model, after: ir.Model, feeds: Iterable[Feed]) 
 
 
 def _taking_any_size(model: ir.Model) -> ir.Model:
-    """The feeds may be of another size than the model was exported with."""
+    """A copy without fixed shapes, since the feeds may differ in size from what was exported."""
     model = model.clone()
     forget_shapes(model)
     for value in model.graph.inputs:
@@ -64,7 +64,7 @@ def _difference(reference: np.ndarray, result: np.ndarray, tolerance: float) -> 
 
 
 def _unordered_difference(reference: np.ndarray, result: np.ndarray, tolerance: float) -> str | None:
-    """Compare the values as sets, of which the rows at the cut-off may differ."""
+    """Compare values regardless of order. A few may differ, since rows near a threshold come and go."""
     if abs(reference.size - result.size) > _TIES * reference.size + reference.size / max(1, *reference.shape):
         return f"{show(reference.shape)} became {show(result.shape)}"
     if not reference.size or not result.size:

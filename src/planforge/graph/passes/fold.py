@@ -1,7 +1,13 @@
-"""One walk over a graph that annotates every tensor and, if asked, folds what is constant.
+"""Shape inference and constant folding, in one pass over a graph.
 
-It removes no tensor that depends on the inputs' values and renames none, which is why onnxslim cannot
-do this job: calibration caches must fit the original file. Weights are never serialised along the way.
+No tensor that depends on the inputs' values is removed or renamed, because calibration caches name tensors
+and must fit the original file. onnxslim does not promise that.
+
+Nor can onnxscript's `fold_constants` (0.7.2) do the folding. With it, and with this module still inferring
+shapes, two tests of tests/graph fail. It drops an Identity between activations, and so a tensor's name; it
+folds sizes that a target may yet change; and it writes `value_ints` into opsets whose Constant lacks that
+attribute. Three of ten small models also came out with other bytes. It would save little code, since shape
+inference needs the Evaluator in any case.
 """
 
 import math
@@ -26,50 +32,50 @@ from planforge.graph.nodes import (
 from planforge.graph.passes.evaluate import Evaluator
 from planforge.graph.passes.infer import OperandTypeError, ShapeError, infer_node
 
-_SHAPE_ARITHMETIC = 4096  # elements; where nothing is folded, only shapes are worth computing
+_SHAPE_ARITHMETIC = 4096  # elements; when nothing is folded, only tensors as small as shapes are computed
 
 
 class Folding(IntEnum):
     NOTHING = 0
     CONSTANTS = 1
     SHAPES = 2
-    """Shapes too, which bakes the inputs' sizes into the graph."""
+    """Also fold Shape and Size nodes, which bakes the inputs' sizes into the graph."""
 
 
 def fold(model: ir.Model, folding: Folding) -> None:
-    """Annotate and fold in place. Raises ShapeError at the first node that cannot take its inputs."""
+    """Infer types and shapes, and fold, in place. Raises ShapeError for a node that rejects its inputs."""
     for value in initializers(model):
         if value.const_value is not None:
             value.dtype, value.shape = value.const_value.dtype, ir.Shape(value.const_value.shape.numpy())
     declared = [(value.type, dimensions(value)) for value in model.graph.outputs]
-    Walk(model, folding, opset_of(model), edit.Editor(model)).through(model.graph)
+    ConstantFolder(model, folding, opset_of(model), edit.Editor(model)).visit(model.graph)
     for value, (kind, shape) in zip(model.graph.outputs, declared, strict=True):
         value.type = kind or value.type
-        _restore(value, shape)
+        _keep_declared_shape(value, shape)
     if folding:
         passes.RemoveUnusedNodesPass()(model)
 
 
 def annotate(model: ir.Model) -> None:
-    """Give types and shapes, in place, to a model in which some tensor has no type."""
+    """Infer types and shapes in place, unless every tensor already has a type."""
     if any(value.name and not value.type for node in model.graph.all_nodes() for value in node.outputs):
         fold(model, Folding.NOTHING)
 
 
-def _restore(output: ir.Value, declared: list[Dimension] | None) -> None:
-    """Keep what the author said of an output wherever inference found no number."""
+def _keep_declared_shape(output: ir.Value, declared: list[Dimension] | None) -> None:
+    """Keep an output's declared dimensions wherever inference found no number."""
     found = dimensions(output)
     if declared is not None and found is None:
         output.shape = ir.Shape(declared)
     elif declared is not None and found is not None and len(found) == len(declared):
         output.shape = ir.Shape(
-            said if size is None or (isinstance(size, str) and isinstance(said, str)) else size
-            for size, said in zip(found, declared, strict=True)
+            given if size is None or (isinstance(size, str) and isinstance(given, str)) else size
+            for size, given in zip(found, declared, strict=True)
         )
 
 
-class Walk:
-    """Visits nodes of one opset, in topological order."""
+class ConstantFolder:
+    """Infers and folds nodes of one opset, which it must be given in topological order."""
 
     def __init__(self, model: ir.Model, folding: Folding, opset: int, editor: edit.Editor) -> None:
         self._main = model.graph
@@ -78,18 +84,18 @@ class Walk:
         self._evaluator = Evaluator(self._opset, math.inf if folding else _SHAPE_ARITHMETIC)
         self._editor = editor
 
-    def through(self, nodes: Iterable[ir.Node]) -> None:
+    def visit(self, nodes: Iterable[ir.Node]) -> None:
         for node in nodes:
-            self._visit(node)
+            self._visit_node(node)
 
-    def _visit(self, node: ir.Node) -> None:
+    def _visit_node(self, node: ir.Node) -> None:
         if self._folding and is_standard(node) and self._simplify(node):
             return
         for body in subgraphs(node):
             if node.op_type == "Loop":
                 for inner, outer in zip(body.inputs, node.inputs, strict=False):
                     inner.type = inner.type or (outer.type if outer is not None else None)
-            self.through(body)
+            self.visit(body)
         self._infer(node)
         results = self._evaluator.visit(node)
         if results is not None and self._may_fold(node):
@@ -99,11 +105,9 @@ class Walk:
         try:
             infer_node(node, self._opset, self._evaluator)
         except ShapeError as error:
-            # A branch may be wrong for shapes with which it is never taken.
-            guessed = isinstance(error, OperandTypeError) and not all(
-                map(is_standard, self._main.all_nodes())
-            )
-            if node.graph is self._main and not guessed:
+            # A subgraph may never run with these shapes, and the types after a custom op are only guesses.
+            has_custom_ops = not all(map(is_standard, self._main.all_nodes()))
+            if node.graph is self._main and not (has_custom_ops and isinstance(error, OperandTypeError)):
                 raise
 
     def _may_fold(self, node: ir.Node) -> bool:
@@ -121,7 +125,7 @@ class Walk:
             branch = attribute(node, "then_branch" if condition.item() else "else_branch")
             with self._editor.recording() as added:
                 self._editor.splice(node, branch)
-            self.through(tuple(added))
+            self.visit(tuple(added))
             return True
         elif node.outputs[0].is_graph_output():
             return False

@@ -1,6 +1,6 @@
-"""Folding per-channel scales and shifts into the convolution before them.
+"""Folding per-channel scales and shifts, such as BatchNormalization, into the convolution before them.
 
-TensorRT would do it too, but weights must be quantized as the engine will hold them.
+TensorRT would fuse them too, but quantization scales must be computed from the fused weights.
 """
 
 import numpy as np
@@ -11,21 +11,22 @@ from planforge.graph.nodes import attribute, constant, is_standard, operand, sta
 
 
 def fuse_into_convolutions(model: ir.Model) -> None:
-    """In place. A fused convolution's output takes the name of the last tensor that it absorbed."""
+    """Fuse in place. A convolution's output takes the name of the last tensor that it absorbed."""
     editor = edit.Editor(model)
-    for node in model.graph.all_nodes():
-        if is_standard(node) and node.op_type in ("Conv", "ConvTranspose"):
-            while _absorb_reader(node, editor):
-                pass
+    for node in filter(_is_convolution, model.graph.all_nodes()):
+        while _absorb_reader(node, editor):
+            pass
 
 
 def state_kernel_shapes(model: ir.Model) -> None:
-    """In place. TensorRT 8.5 cannot find a kernel's size itself once the weights come through Q/DQ."""
-    for node in model.graph.all_nodes():
-        if is_standard(node) and node.op_type in ("Conv", "ConvTranspose"):
-            shape = static_shape(node.inputs[1])
-            if shape is not None:
-                edit.set_attribute(node, "kernel_shape", list(shape[2:]))
+    """Set `kernel_shape` in place: TensorRT 8.5 cannot infer it from weights that pass through Q/DQ."""
+    for node in filter(_is_convolution, model.graph.all_nodes()):
+        if (shape := static_shape(node.inputs[1])) is not None:
+            edit.set_attribute(node, "kernel_shape", list(shape[2:]))
+
+
+def _is_convolution(node: ir.Node) -> bool:
+    return is_standard(node) and node.op_type in ("Conv", "ConvTranspose")
 
 
 def _absorb_reader(conv: ir.Node, editor: edit.Editor) -> bool:
@@ -33,21 +34,17 @@ def _absorb_reader(conv: ir.Node, editor: edit.Editor) -> bool:
     bias = np.zeros(1) if operand(conv, 2) is None else constant(conv.inputs[2])
     if weights is None or bias is None or weights.dtype != np.float32:
         return False
-    if (
-        output.is_graph_output()
-        or len(output.uses()) != 1
-        or (reader := output.consumers()[0]).graph is not conv.graph
-    ):
+    if output.is_graph_output() or len(output.uses()) != 1 or output.consumers()[0].graph is not conv.graph:
         return False
+    reader = output.consumers()[0]
     axis = 0 if conv.op_type == "Conv" else 1
     affine = _affine(reader, output, weights.shape[axis], weights.ndim)
     if affine is None or (axis == 1 and attribute(conv, "group", 1) != 1):
         return False
     scale, shift = affine
     scaled = weights * np.expand_dims(scale, [other for other in range(weights.ndim) if other != axis])
-    editor.set_inputs(
-        conv, conv.inputs[0], scaled.astype(np.float32), (bias * scale + shift).astype(np.float32)
-    )
+    shifted = bias * scale + shift
+    editor.set_inputs(conv, conv.inputs[0], scaled.astype(np.float32), shifted.astype(np.float32))
     edit.replace(reader, [output])
     return True
 

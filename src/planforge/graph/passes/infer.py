@@ -1,6 +1,7 @@
-"""The types and shapes of one node's outputs, given those of its inputs.
+"""Inferring the types and shapes of one node's outputs from those of its inputs.
 
-ONNX's inference over a whole model needs it serialised, trusts stale annotations and stops at a custom op.
+ONNX's whole-model inference is not used: it needs the model serialised, trusts stale annotations and stops at
+a custom op.
 """
 
 import math
@@ -20,14 +21,13 @@ from planforge.graph.nodes import (
     show,
     static_shape,
     subgraphs,
-    type_name,
 )
 from planforge.graph.passes.evaluate import Evaluator
 from planforge.runtime.errors import InputError
 
 _FLOAT, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32
-_SHOWN_ELEMENTS = 64  # inference reads axes, pads and scales, never weights
-_STOCK_INTEGER_OUTPUTS = {
+_LARGEST_OPERAND = 64  # elements; inference needs the values of axes, pads and scales, never of weights
+_PLUGIN_INTEGER_OUTPUTS = {  # which outputs of TensorRT's own plugins are INT32
     "BatchedNMS_TRT": (0,),
     "BatchedNMSDynamic_TRT": (0,),
     "EfficientNMS_TRT": (0, 3),
@@ -70,19 +70,12 @@ def _infer_standard(node: ir.Node, definition: onnx.defs.OpSchema, opset: int, e
     for value in node.inputs:
         if value is not None and value.name:
             types[value.name] = ir.serde.serialize_value(value).type
-            if math.prod(static_shape(value) or ()) <= _SHOWN_ELEMENTS:
-                array = evaluator.whole(value)
-                if array is not None:
-                    data[value.name] = ir.serde.serialize_tensor(ir.tensor(array))
+            is_small = math.prod(static_shape(value) or ()) <= _LARGEST_OPERAND
+            if is_small and (array := evaluator.value_of(value)) is not None:
+                data[value.name] = ir.serde.serialize_tensor(ir.tensor(array))
+    proto, opsets = ir.serde.serialize_node(node), [onnx.helper.make_opsetid("", opset)]
     try:
-        found = onnx.shape_inference.infer_node_outputs(
-            definition,
-            ir.serde.serialize_node(node),
-            types,
-            data,
-            None,
-            [onnx.helper.make_opsetid("", opset)],
-        )
+        found = onnx.shape_inference.infer_node_outputs(definition, proto, types, data, None, opsets)
     except onnx.shape_inference.InferenceError as error:
         raise ShapeError(node, str(error).split("] ", 1)[-1].strip(" .")) from None
     except onnx.checker.ValidationError as error:
@@ -96,7 +89,7 @@ def _infer_standard(node: ir.Node, definition: onnx.defs.OpSchema, opset: int, e
 
 
 def _refine(node: ir.Node, evaluator: Evaluator) -> None:
-    """Add what follows from shapes that are known only in part, which ONNX's rules do not see."""
+    """Infer more from shape operands that are only partly known, which ONNX's own rules ignore."""
     output = node.outputs[0]
     given = dimensions(node.inputs[0]) if node.inputs else None
     shape: list[Dimension] | None = None
@@ -113,7 +106,7 @@ def _refine(node: ir.Node, evaluator: Evaluator) -> None:
         stretched = attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
         shape = evaluator.sizes(node.inputs[3]) if stretched else None
     elif node.op_type == "Slice" and given is not None and len(node.inputs) > 3:
-        axes = evaluator.whole(node.inputs[3])
+        axes = evaluator.value_of(node.inputs[3])
         if axes is not None and not any(dimensions(output) or ()):
             shape = [None if axis in axes % len(given) else size for axis, size in enumerate(given)]
     if shape is not None:
@@ -167,8 +160,8 @@ def _infer_control_flow(node: ir.Node) -> None:
 
 
 def _likely_type(node: ir.Node, index: int, opset: int) -> ir.DataType:
-    """The type of a custom op's output: what its readers demand, else that of the op's float input."""
-    if index in _STOCK_INTEGER_OUTPUTS.get(node.op_type, ()):
+    """Guess the type of a custom op's output: what its readers demand, else that of its float input."""
+    if index in _PLUGIN_INTEGER_OUTPUTS.get(node.op_type, ()):
         return _INT32
     given = [value.dtype for value in node.inputs if value is not None and value.dtype is not None]
     choices = [*(dtype for dtype in given if dtype.is_floating_point()), _FLOAT, _INT32]
@@ -179,5 +172,5 @@ def _likely_type(node: ir.Node, index: int, opset: int) -> ir.DataType:
             for other, value in enumerate(reader.inputs):
                 if value is not None and value.dtype and formal_type(definition.inputs, other)[0] == variable:
                     return value.dtype
-            choices = [dtype for dtype in choices if type_name(dtype) in allowed] or choices
+            choices = [dtype for dtype in choices if dtype in allowed] or choices
     return choices[0]

@@ -1,4 +1,4 @@
-"""The two steps from a user's file to a graph that a target can build."""
+"""From an ONNX file to a graph that TensorRT can build: `prepare` once, then `specialise` per target."""
 
 from collections.abc import Collection, Sequence
 
@@ -11,7 +11,7 @@ from planforge.graph.nodes import is_standard, opset_of, schema
 from planforge.graph.opset.convert import LOWEST_OPSET, to_opset
 from planforge.graph.passes.fold import Folding, fold
 from planforge.graph.passes.fuse import fuse_into_convolutions, state_kernel_shapes
-from planforge.graph.passes.quirks import mend_quirks
+from planforge.graph.passes.quirks import fix_quirks
 from planforge.graph.passes.shapes import fix_shapes
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Profile
@@ -35,10 +35,9 @@ def prepare(model: ir.Model) -> ir.Model:
     for node in model.graph.all_nodes():
         model.opset_imports.setdefault(node.domain, 1 if node.domain else LOWEST_OPSET)
     _name_nodes(model)
-    if any(
-        is_standard(node) and not schema(node.op_type, opset_of(model)) for node in model.graph.all_nodes()
-    ):
-        model = to_opset(model, max(opset_of(model), LOWEST_OPSET))
+    opset = opset_of(model)
+    if any(is_standard(node) and not schema(node.op_type, opset) for node in model.graph.all_nodes()):
+        model = to_opset(model, max(opset, LOWEST_OPSET))
     fold(model, Folding.CONSTANTS)
     return model
 
@@ -46,7 +45,7 @@ def prepare(model: ir.Model) -> ir.Model:
 def specialise(
     model: ir.Model, profiles: Sequence[Profile], max_opset: int | None, operators: Collection[str] = ()
 ) -> ir.Model:
-    """Fit a prepared model to one target: its shapes, an opset that it parses, and the ops that it has.
+    """Fit a prepared model to one target: its input shapes, an opset that it parses, and the ops it has.
 
     Tensors that survive keep their names and meaning, so ranges measured before this step still hold.
     """
@@ -54,7 +53,7 @@ def specialise(
     opset = max(min(opset_of(model), max_opset or opset_of(model)), LOWEST_OPSET)
     model = to_opset(model, opset, operators)
     fold(model, Folding.SHAPES)
-    if mend_quirks(model):
+    if fix_quirks(model):
         fold(model, Folding.SHAPES)
     passes.IdentityEliminationPass()(model)
     fuse_into_convolutions(model)

@@ -1,4 +1,4 @@
-"""What exporters write that TensorRT cannot take, and the small rewrites that mend it."""
+"""Quirks: valid ONNX that some TensorRT version or precision mishandles, and the rewrites that fix it."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from planforge.graph.analysis.numerics import exact_paths
-from planforge.graph.edit import Editor, replace, replace_with_constants
+from planforge.graph.edit import Editor, graph_of, replace, replace_with_constants
 from planforge.graph.nodes import all_nodes, attribute, constant, describe, dimensions, operand, required
 from planforge.runtime.errors import InputError
 
@@ -18,13 +18,14 @@ RECURRENT = ("GRU", "LSTM", "RNN")
 
 _UINT8 = ir.DataType.UINT8
 _MOVES = {"Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
-_SEQUENCE_MAKERS = ("SequenceConstruct", "SplitToSequence")
+_SEQUENCE_SOURCES = ("SequenceConstruct", "SplitToSequence")
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 
 def find_quirks(model: ir.Model) -> tuple[str, ...]:
+    """Name the quirks that a model has. The names are stored in its signature, so they must not change."""
     nodes = list(all_nodes(model))
-    found = {name for name, has in _SIGNS.items() if any(map(has, nodes))}
+    found = {name for name, has in _DETECTORS.items() if any(map(has, nodes))}
     if any(map(_uncast_bytes, model.graph.inputs)):
         found.add("byte_casts")
     if exact_paths(model.graph, model.graph.inputs):
@@ -32,13 +33,13 @@ def find_quirks(model: ir.Model) -> tuple[str, ...]:
     return tuple(sorted(found))
 
 
-def mend_quirks(model: ir.Model) -> bool:
-    """In place, in a folded model. Returns whether anything changed."""
+def fix_quirks(model: ir.Model) -> bool:
+    """Rewrite a folded model in place. Returns whether anything changed."""
     editor, changed = Editor(model), False
     for node in list(model.graph.all_nodes()):
-        for has, mend in _MENDS:
+        for has, fix in _FIXES:
             if node.graph is not None and has(node):
-                mend(node, editor)
+                fix(node, editor)
                 changed = True
     for value in filter(_uncast_bytes, model.graph.inputs):
         _cast_bytes_first(value, editor)
@@ -47,8 +48,9 @@ def mend_quirks(model: ir.Model) -> bool:
 
 
 def require_unrolled(model: ir.Model) -> None:
+    """Refuse a model that still has ONNX sequences after `fix_quirks`."""
     for node in model.graph.all_nodes():
-        if node.op_type in _SEQUENCE_MAKERS:
+        if node.op_type in _SEQUENCE_SOURCES:
             raise InputError(
                 f"{describe(node)} makes a list whose length is not fixed, and TensorRT has no lists. "
                 "Give that axis one size, or export the model without it."
@@ -56,12 +58,12 @@ def require_unrolled(model: ir.Model) -> None:
 
 
 def has_lengths(node: ir.Node) -> bool:
-    """For these the parser adds FP32 constants of its own, whatever the layer's type."""
+    """Whether it is a recurrent layer with `sequence_lens`, which TensorRT parses only in FP32."""
     return node.op_type in RECURRENT and operand(node, 4) is not None
 
 
 def dequantized(node: ir.Node) -> np.ndarray | None:
-    """What a DequantizeLinear makes of a constant, per tensor or per channel."""
+    """The output of a DequantizeLinear on a constant, with per-tensor or per-channel scales."""
     stored, scale, zero = (constant(operand(node, index)) for index in range(3))
     if stored is None or scale is None or scale.ndim > 1 or (zero is None and operand(node, 2) is not None):
         return None
@@ -79,15 +81,14 @@ def _stored_type(node: ir.Node) -> np.dtype | None:
     return None if stored is None else stored.dtype
 
 
-def _is_foreign_qdq(node: ir.Node) -> bool:
-    """TensorRT quantizes about zero, and keeps biases as floats."""
+def _is_unsupported_qdq(node: ir.Node) -> bool:
+    """TensorRT supports neither a zero point other than 0 nor quantized (INT32) biases."""
     zero = constant(operand(node, 2)) if node.op_type in _QDQ else None
-    return _stored_type(node) == np.int32 or (
-        zero is not None and zero.dtype.kind in "iu" and bool(zero.any())
-    )
+    is_asymmetric = zero is not None and zero.dtype.kind in "iu" and bool(zero.any())
+    return is_asymmetric or _stored_type(node) == np.int32
 
 
-def _mend_qdq(node: ir.Node, editor: Editor) -> None:
+def _fix_qdq(node: ir.Node, editor: Editor) -> None:
     zero = constant(operand(node, 2))
     weights = dequantized(node) if node.op_type == "DequantizeLinear" else None
     if zero is not None and _is_centred(zero) and not _crosses_interface(node):
@@ -105,31 +106,29 @@ def _mend_qdq(node: ir.Node, editor: Editor) -> None:
 
 
 def _crosses_interface(node: ir.Node) -> bool:
-    """Whether its 8-bit side is an input or an output, whose type must stay."""
-    return (
-        node.outputs[0].is_graph_output()
-        if node.op_type == "QuantizeLinear"
-        else required(node).is_graph_input()
-    )
+    """Whether a Q or DQ node's 8-bit tensor is an input or output of the model, whose type must stay."""
+    if node.op_type == "QuantizeLinear":
+        return node.outputs[0].is_graph_output()
+    return required(node).is_graph_input()
 
 
 def _is_centred(zero: np.ndarray) -> bool:
-    """UINT8 about 128 is INT8 about 0."""
+    """UINT8 with a zero point of 128 is equivalent to INT8 with a zero point of 0."""
     return bool(zero.dtype == np.uint8 and (zero == 128).all())
 
 
-def _is_live_sequence(node: ir.Node) -> bool:
-    """One that cannot be written as plain tensors, because the data decides what is taken from it."""
+def _is_dynamic_sequence(node: ir.Node) -> bool:
+    """Whether the node reads a sequence that cannot be unrolled, since its index or source is dynamic."""
     if node.op_type not in ("SequenceAt", "SequenceLength", "ConcatFromSequence"):
         return False
-    maker = required(node).producer()
-    is_plain = maker is not None and maker.op_type in _SEQUENCE_MAKERS
+    source = required(node).producer()
+    is_plain = source is not None and source.op_type in _SEQUENCE_SOURCES
     return not is_plain or (node.op_type == "SequenceAt" and constant(node.inputs[1]) is None)
 
 
-def _unroll_sequence(maker: ir.Node, editor: Editor) -> None:
-    parts = _parts(maker, editor)
-    for reader in maker.outputs[0].consumers() if parts else ():
+def _unroll_sequence(source: ir.Node, editor: Editor) -> None:
+    parts = _parts(source, editor)
+    for reader in source.outputs[0].consumers() if parts else ():
         if reader.op_type == "SequenceAt" and (index := constant(reader.inputs[1])) is not None:
             replace(reader, [editor.op(reader, "Identity", parts[index.item()])])
         elif reader.op_type == "SequenceLength":
@@ -140,27 +139,26 @@ def _unroll_sequence(maker: ir.Node, editor: Editor) -> None:
             replace(reader, [editor.op(reader, "Concat", *joined, axis=axis)])
 
 
-def _parts(maker: ir.Node, editor: Editor) -> list[ir.Value]:
-    """None where their number is not known ahead."""
-    if maker.op_type == "SequenceConstruct":
-        return [required(maker, index) for index in range(len(maker.inputs))]
-    axis, split, shape = attribute(maker, "axis", 0), constant(operand(maker, 1)), dimensions(maker.inputs[0])
+def _parts(source: ir.Node, editor: Editor) -> list[ir.Value]:
+    """The tensors of a sequence, or an empty list if their number is dynamic."""
+    if source.op_type == "SequenceConstruct":
+        return [required(source, index) for index in range(len(source.inputs))]
+    axis, split = attribute(source, "axis", 0), constant(operand(source, 1))
+    data, shape = source.inputs[0], dimensions(source.inputs[0])
     length = shape[axis] if shape else None
     if split is not None and split.ndim:
         edges = [0, *np.cumsum(split).tolist()]
-    elif isinstance(length, int) and (split is not None or operand(maker, 1) is None):
+    elif isinstance(length, int) and (split is not None or operand(source, 1) is None):
         edges = [*range(0, length, 1 if split is None else split.item()), length]
     else:
         return []
-    parts = [
-        editor.op(maker, "Slice", maker.inputs[0], [start], [end], [axis]) for start, end in pairwise(edges)
-    ]
-    drops_axis = split is None and not attribute(maker, "keepdims", 1)
-    return [editor.op(maker, "Squeeze", part, [axis]) if drops_axis else part for part in parts]
+    parts = [editor.op(source, "Slice", data, [start], [end], [axis]) for start, end in pairwise(edges)]
+    drops_axis = split is None and not attribute(source, "keepdims", 1)
+    return [editor.op(source, "Squeeze", part, [axis]) if drops_axis else part for part in parts]
 
 
 def _uncast_bytes(value: ir.Value) -> bool:
-    """TensorRT does nothing with a UINT8 input but cast it to a float."""
+    """Whether a UINT8 input is rearranged before its Cast. TensorRT needs the cast to come first."""
     readers = value.consumers() if value.dtype == _UINT8 else ()
     return not all(map(_casts_to_float, readers)) and _ends_in_casts(value)
 
@@ -178,26 +176,25 @@ def _ends_in_casts(value: ir.Value) -> bool:
 
 
 def _cast_bytes_first(value: ir.Value, editor: Editor) -> None:
-    assert value.graph is not None
     uses = list(value.uses())
-    floats = editor.op(value.graph[0], "Cast", value, to=ir.DataType.FLOAT.value)
+    floats = editor.op(graph_of(value)[0], "Cast", value, to=ir.DataType.FLOAT.value)
     for node, index in uses:
         node.replace_input_with(index, floats)
 
 
-_SIGNS: dict[str, Callable[[ir.Node], bool]] = {
+_DETECTORS: dict[str, Callable[[ir.Node], bool]] = {
     "bf16_ops": lambda node: node.op_type in NO_BF16,
-    "foreign_qdq": _is_foreign_qdq,
+    "foreign_qdq": _is_unsupported_qdq,
     "group_normalisation": lambda node: node.op_type == "GroupNormalization",
     "int8_weights": lambda node: _stored_type(node) == np.int8,
-    "live_sequence": _is_live_sequence,
+    "live_sequence": _is_dynamic_sequence,
     "plain_scatter": lambda node: _reduction(node) == "none",
     "reducing_scatter": lambda node: _reduction(node) not in (None, "none"),
     "sequence_lengths": has_lengths,
 }
-_MENDS: list[tuple[Callable[[ir.Node], bool], Callable[[ir.Node, Editor], object]]] = [
-    (_is_foreign_qdq, _mend_qdq),
+_FIXES: list[tuple[Callable[[ir.Node], bool], Callable[[ir.Node, Editor], object]]] = [
+    (_is_unsupported_qdq, _fix_qdq),
     # Before 10.9 the parser refuses the attribute even at its default.
-    (_SIGNS["plain_scatter"], lambda node, _: node.attributes.pop("reduction")),
-    (lambda node: node.op_type in _SEQUENCE_MAKERS, _unroll_sequence),
+    (_DETECTORS["plain_scatter"], lambda node, _: node.attributes.pop("reduction")),
+    (lambda node: node.op_type in _SEQUENCE_SOURCES, _unroll_sequence),
 ]

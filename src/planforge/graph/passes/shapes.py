@@ -15,7 +15,6 @@ from planforge.runtime.messages import Profile, Shape
 
 Shapes = dict[str, list[Dimension]]
 
-
 _COMMON_SIZES = (48, 32, 64, 224)
 
 
@@ -23,11 +22,11 @@ class UnfitShapesError(InputError):
     def __init__(self, message: str, fitting: Mapping[str, Sequence[Dimension]] | None = None) -> None:
         super().__init__(message)
         self.fitting = fitting
-        """Shapes near those that the model does take, if any were found."""
+        """Shapes that the model does accept, close to the requested ones, if any were found."""
 
 
 def fix_shapes(model: ir.Model, profiles: Sequence[Profile]) -> ir.Model:
-    """Fix the dimensions that the profiles fix, and fold. No tensor of the inputs' values is lost."""
+    """Copy and fold a model, with the profiles' constant dimensions fixed. No activation is removed."""
     shapes = _merged(model, profiles)
     traced: list[Shapes] = []
     for profile, end in product(profiles, ("min", "opt", "max")):
@@ -39,7 +38,7 @@ def fix_shapes(model: ir.Model, profiles: Sequence[Profile]) -> ir.Model:
 
 
 def forget_shapes(model: ir.Model) -> None:
-    """Reduce, in place, every annotation but those of the inputs and weights to a rank."""
+    """Erase the sizes of all tensors but the inputs and weights, in place. Their ranks stay."""
     inner = [value for graph in model.graph.subgraphs() for value in graph.inputs]
     for value in (*inner, *(value for node in model.graph.all_nodes() for value in node.outputs)):
         if value.shape is not None:
@@ -47,7 +46,7 @@ def forget_shapes(model: ir.Model) -> None:
 
 
 def _merged(model: ir.Model, profiles: Sequence[Profile]) -> Shapes:
-    """A number where every profile agrees on one, else a name."""
+    """Each input's shape: a number where all profiles agree on one, else a symbolic name."""
     shapes: Shapes = {}
     ranges_by_name: dict[str, list[tuple[int, int]]] = {}
     for value in model.graph.inputs:
@@ -78,9 +77,8 @@ def _with_shapes(original: ir.Model, shapes: Shapes, folding: Folding) -> ir.Mod
     for nearby in _nearby(shapes, own):
         with suppress(ShapeError):
             _resized(original, nearby, Folding.NOTHING)
-            raise UnfitShapesError(
-                f"{problem} It does take {_shown(nearby)}; give it sizes like those.", nearby
-            )
+            remedy = f"It does take {_shown(nearby)}; give it sizes like those."
+            raise UnfitShapesError(f"{problem} {remedy}", nearby)
     raise UnfitShapesError(
         f"{problem} It was exported for {_shown(own)}. Use shapes that it was made for, "
         "or export it again with these."
@@ -92,16 +90,12 @@ def _shown(shapes: Shapes) -> str:
 
 
 def _nearby(shapes: Shapes, own: Shapes) -> Iterator[Shapes]:
-    """Exporters call a picture's sides dynamic that must be multiples of 32, or that take one size alone."""
+    """Other image sizes to try: a side exported as dynamic often needs a multiple of 32, or one size."""
     sides = {
         (name, axis): size
         for name, shape in shapes.items()
-        for axis, size in enumerate(shape)
-        if len(shape) == 4
-        and axis
-        and isinstance(size, int)
-        and size > 4
-        and not isinstance(own[name][axis], int)
+        for axis, size in enumerate(shape if len(shape) == 4 else ())
+        if axis and isinstance(size, int) and size > 4 and not isinstance(own[name][axis], int)
     }
     rounded = {side: max(round(size / 32), 1) * 32 for side, size in sides.items()}
     for changes in (rounded, *({side: size} for side in sides for size in _COMMON_SIZES)):
@@ -133,18 +127,16 @@ def _resized(original: ir.Model, shapes: Shapes, folding: Folding) -> ir.Model:
     return model
 
 
-def _rename_dimensions(model: ir.Model, sizes: dict[str, Dimension]) -> None:
-    """Carry the inputs' sizes to the annotations that inference cannot renew: those of custom ops."""
+def _rename_dimensions(model: ir.Model, sizes: dict[Dimension, Dimension]) -> None:
+    """Substitute sizes for symbolic names everywhere, since inference cannot update custom ops' outputs."""
     for node in model.graph.all_nodes():
         for value in node.outputs:
             if (shape := dimensions(value)) is not None:
-                value.shape = ir.Shape(
-                    sizes.get(size, size) if isinstance(size, str) else size for size in shape
-                )
+                value.shape = ir.Shape(sizes.get(size, size) for size in shape)
 
 
 def _check_reshapes(original: ir.Model, resized: ir.Model) -> None:
-    """Catch a Reshape whose -1 swallows the new size on the wrong axis: it runs, and scrambles the data."""
+    """Refuse a Reshape whose -1 absorbs a changed size on the wrong axis: it would scramble the data."""
     earlier = {node.name: node for node in original.graph if node.op_type == "Reshape"}
     for node in resized.graph:
         if node.op_type != "Reshape" or (old := earlier.get(node.name)) is None:

@@ -12,13 +12,13 @@ from planforge.graph.passes.quirks import RECURRENT
 from planforge.precision.ops import FLOAT, HALVES, float_inputs, float_outputs, is_float, made_by
 
 ANY_TYPE = {"Cast", "Shape", "Size"}
-"""These take whichever type their input comes in."""
+"""These ops accept any type, so their inputs never need a Cast."""
 _TYPE_IN_ATTRIBUTE = {"Bernoulli", "EyeLike", "Multinomial", "RandomNormalLike", "RandomUniformLike"}
-_ONLY_FIRST_INPUT = {"Resize", "Upsample"}  # the standard lets the region be FP16; TensorRT does not
+_ONLY_FIRST_INPUT = {"Resize", "Upsample"}  # TensorRT needs their other operands in FP32
 
 
 def is_retypable(node: ir.Node, opset: int) -> bool:
-    """Whether a node works on floats, and would on floats of another width."""
+    """Whether a node computes on floats, and could do so in another float type."""
     if not is_standard(node) or node.op_type in _TYPE_IN_ATTRIBUTE or subgraphs(node):
         return False
     values = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
@@ -38,7 +38,7 @@ def _takes_halves(op_type: str, opset: int) -> bool:
 
 
 def retype(model: ir.Model, wanted: Mapping[str, ir.DataType]) -> None:
-    """Run the named nodes in the given types. All else keeps its types, as do the ends of every graph."""
+    """Run the named nodes in the given types. Other nodes, and graph inputs and outputs, keep theirs."""
     _Retyping(model).run(wanted)
 
 
@@ -54,22 +54,20 @@ def widen(model: ir.Model) -> dict[ir.Node, ir.DataType]:
     return narrow
 
 
-def drop_idle_casts(model: ir.Model) -> None:
+def drop_redundant_casts(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
         if node.op_type == "Cast" and is_float(source := required(node)):
-            result, producer = node.outputs[0], source.producer()
+            result = node.outputs[0]
+            may_rename = source.producer() and source.graph is node.graph and not source.is_graph_output()
             if source.dtype == result.dtype and not result.is_graph_output():
                 result.replace_all_uses_with(source)
-            elif source.dtype == result.dtype and producer and _is_inner(source, node):
+            elif source.dtype == result.dtype and may_rename:  # the source takes over the output's name
                 edit.replace(node, [source])
-    Editor(model).sweep()
+    Editor(model).remove_unused()
 
 
-def part_casts_from_recurrences(model: ir.Model) -> None:
-    """TensorRT-RTX 1.7's compiler fails on a widening Cast that feeds a recurrent layer.
-
-    Adding 0 parts them.
-    """
+def separate_casts_from_recurrences(model: ir.Model) -> None:
+    """Add 0 between a widening Cast and a recurrent layer: TensorRT-RTX 1.7 fails on the bare pair."""
     editor = Editor(model)
     for node in list(model.graph.all_nodes()):
         if node.op_type in RECURRENT and (data := required(node)).dtype == FLOAT and made_by(data) == "Cast":
@@ -77,13 +75,8 @@ def part_casts_from_recurrences(model: ir.Model) -> None:
             node.replace_input_with(0, editor.apply("Add", [data, zero], FLOAT, "parted"))
 
 
-def _is_inner(value: ir.Value, reader: ir.Node) -> bool:
-    """Whether a value may take an output's name."""
-    return value.graph is reader.graph and not value.is_graph_output()
-
-
 def _converted(array: np.ndarray, dtype: ir.DataType) -> np.ndarray:
-    """What is finite stays so: TensorRT refuses a Clip whose bound of 3e38 has become infinite."""
+    """Convert without overflow: TensorRT refuses a Clip whose bound of 3e38 has become infinite."""
     wide = array.astype(np.float32)
     if np.abs(wide).max(initial=0) > dtype.max:
         wide = np.where(np.isinf(wide), wide, wide.clip(-float(dtype.max), float(dtype.max)))
@@ -109,7 +102,7 @@ class _Retyping:
                 self._convert_inputs(node, dtype)
             if dtype is not None:
                 self._convert_outputs(node, dtype)
-        self._editor.sweep()
+        self._editor.remove_unused()
 
     def _convert_inputs(self, node: ir.Node, dtype: ir.DataType | None) -> None:
         for index, value in enumerate(node.inputs):
@@ -142,7 +135,6 @@ class _Retyping:
     def _restore_output(self, value: ir.Value, dtype: ir.DataType) -> None:
         restored = self._copy(value, dtype)
         restored.name, value.name = value.name, self._editor.name(f"{value.name}_before_cast")
-        assert value.graph is not None
-        outputs = value.graph.outputs
+        outputs = edit.graph_of(value).outputs
         for index in [index for index, output in enumerate(outputs) if output is value]:
             outputs[index] = restored

@@ -1,12 +1,13 @@
-"""INT8 from a calibration cache, where TensorRT may quantize any node that is not pinned."""
+"""Implicit quantization: INT8 from a calibration cache, where TensorRT may quantize any unpinned node."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 import onnx_ir as ir
 
+from planforge.calibration.cache import usable
 from planforge.graph.nodes import name_of
 from planforge.precision import ops
-from planforge.precision.plan import PrecisionPlan, usable
+from planforge.precision.plan import PrecisionPlan
 
 
 def outside_int8(graph: ir.Graph, plan: PrecisionPlan) -> set[str]:
@@ -15,14 +16,13 @@ def outside_int8(graph: ir.Graph, plan: PrecisionPlan) -> set[str]:
     That spares a detector's head, where one scale over boxes and scores would zero the scores.
     """
     nodes = list(graph.all_nodes())
-    between = _reached(nodes, plan, ir.Node.predecessors) & _reached(
-        reversed(nodes), plan, ir.Node.successors
-    )
-    return {name_of(node) for node in nodes if node not in between}
+    after = _reached(nodes, plan, ir.Node.predecessors)
+    before = _reached(reversed(nodes), plan, ir.Node.successors)
+    return {name_of(node) for node in set(nodes) - (after & before)}
 
 
 def float_tensors(graph: ir.Graph, lifted: Collection[str]) -> set[str]:
-    """The tensors that a cache must give no range, for TensorRT to keep those same nodes out of INT8."""
+    """The tensors to leave out of an exported cache, which keeps the nodes of `outside_int8` in floats."""
     nodes = list(graph.all_nodes())
     layers = [node for node in nodes if node.op_type in ops.LAYERS]
     plan = PrecisionPlan(quantized={name_of(node): "int8" for node in layers if name_of(node) not in lifted})
@@ -46,13 +46,12 @@ def _reached(
 def complete_ranges(
     graph: ir.Graph, ranges: Mapping[str, float], observed: Mapping[str, float]
 ) -> dict[str, float]:
-    """The usable ranges, with the gaps filled where the graph or the observations allow it."""
+    """The usable ranges. A missing one comes from a rearranging node's inputs, or else from `observed`."""
     known = {name: amax for name, amax in ranges.items() if usable(amax)}
     for node in graph.all_nodes():
         sources = [known.get(name_of(value)) for value in ops.activations(node)]
-        carried = (
-            max(filter(None, sources)) if node.op_type in ops.MOVES and sources and all(sources) else None
-        )
+        inherits = node.op_type in ops.MOVES and sources and all(sources)
+        carried = max(filter(None, sources)) if inherits else None
         for name in map(name_of, ops.float_outputs(node)):
             if name not in known and (amax := carried or observed.get(name)) and usable(amax):
                 known[name] = amax

@@ -5,14 +5,15 @@ from collections.abc import Collection, Iterator, Mapping
 
 import onnx_ir as ir
 
+from planforge.calibration.cache import usable
 from planforge.graph.nodes import name_of
 from planforge.precision import ops
-from planforge.precision.plan import PrecisionPlan, usable
+from planforge.precision.plan import PrecisionPlan
 
 Readers = dict[ir.Value, list[ir.Node]]
 """Each tensor to quantize, with the nodes that are to read it quantized."""
 
-_WIDEST_SHARING = 4.0  # two bits are the most that a tensor gives up to share a scale
+_WIDEST_SHARING = 4.0  # a range may widen by this factor (two bits) to share a scale
 
 
 def place(graph: ir.Graph, plan: PrecisionPlan, ranges: Mapping[str, float]) -> Readers:
@@ -28,13 +29,14 @@ def place(graph: ir.Graph, plan: PrecisionPlan, ranges: Mapping[str, float]) -> 
 
 
 def _quantized_input(node: ir.Node, plan: PrecisionPlan, depths: Mapping[ir.Value, int]) -> ir.Value | None:
+    """The input of this node that needs a Q/DQ pair, if any."""
     inputs = ops.activations(node)
     if name_of(node) in plan.quantized:
         return inputs[0]
     if name_of(node) in plan.kept:
         return None
     if node.op_type == "Add" and len(inputs) == 2 and inputs[0].shape == inputs[1].shape:
-        # A convolution can take the sum into its kernel, if the skip branch comes in as INT8 as well.
+        # TensorRT fuses a residual Add into the convolution only if the skip branch is INT8 too.
         skip, main = sorted(inputs, key=lambda value: depths.get(value, 0))
         if depths.get(skip, 0) < depths.get(main, 0) and _follows_convolution(main, plan.quantized):
             return skip
@@ -58,9 +60,9 @@ def _feeds_layer(node: ir.Node, quantized: Collection[str]) -> bool:
 
 
 def shared_ranges(values: Collection[ir.Value], ranges: Mapping[str, float]) -> dict[ir.Value, float]:
-    """One range for tensors that hold the same numbers, such as a Concat and its input.
+    """Give one range to tensors that hold the same values, such as a Concat's input and output.
 
-    With two scales their producer would have to write floats, to be quantized by two layers of their own.
+    With two scales, their producer would have to write floats, and each Q node would run as its own kernel.
     """
     sharing: dict[ir.Value, list[ir.Value]] = defaultdict(list)
     for value in values:

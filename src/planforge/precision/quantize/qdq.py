@@ -28,7 +28,7 @@ class Scaling:
     def scales(self, amax: np.ndarray | float) -> np.ndarray:
         scales = np.asarray(amax, np.float32) / np.float32(self.dtype.max)
         if not self.fp16_scales:
-            return np.asarray(np.maximum(scales, np.float32(1e-20)))  # a dead channel needs one too
+            return np.asarray(np.maximum(scales, np.float32(1e-20)))  # a scale must be positive
         nearest = np.clip(scales, 2.0**-24, FP16_MAX).astype(np.float16)
         # FP16's smallest numbers are far apart, and rounding one down would clip much of the range.
         coarse = np.where(nearest < scales * 0.999, np.nextafter(nearest, np.float16(FP16_MAX)), nearest)
@@ -39,7 +39,7 @@ class Scaling:
 
 
 def round_trip(array: np.ndarray, scales: np.ndarray, axis: int, dtype: ir.DataType) -> np.ndarray:
-    """What a Q/DQ pair makes of a constant."""
+    """A constant after quantizing and dequantizing it."""
     scales = np.expand_dims(scales.ravel(), tuple(set(range(array.ndim)) - {axis % array.ndim}))
     steps = np.clip(array / scales, float(dtype.min), float(dtype.max))
     steps = np.rint(steps) if dtype.is_integer() else steps.astype(dtype.numpy())
@@ -48,17 +48,16 @@ def round_trip(array: np.ndarray, scales: np.ndarray, axis: int, dtype: ir.DataT
 
 
 def store_weights_as_floats(model: ir.Model) -> None:
-    """TensorRT 8 takes no INT8 constants, but quantizes floats to the same values."""
+    """Replace INT8 weights, which TensorRT 8 refuses, with floats and a Q node that gives the same values."""
     editor = Editor(model)
     for node in list(model.graph.all_nodes()):
         stored, weights = operand(node, 0), dequantized(node) if node.op_type == "DequantizeLinear" else None
         if stored is not None and weights is not None and stored.dtype == ir.DataType.INT8:
             scale = required(node, 1)
             zero = operand(node, 2) or np.zeros(static_shape(scale) or (), np.int8)
-            editor.set_inputs(
-                node, editor.op(node, "QuantizeLinear", weights, scale, zero, **node.attributes), scale, zero
-            )
-    editor.sweep()
+            quantized = editor.op(node, "QuantizeLinear", weights, scale, zero, **node.attributes)
+            editor.set_inputs(node, quantized, scale, zero)
+    editor.remove_unused()
     annotate(model)
 
 
@@ -72,14 +71,14 @@ class Quantizer:
         """The names of the new nodes."""
 
     def activation(self, value: ir.Value, amax: float, readers: Iterable[ir.Node]) -> None:
-        """All readers share one pair, so that the tensor's producer has a single scale to write in."""
+        """Quantize a tensor. Its `readers` share one pair, so that its producer writes at a single scale."""
         restored = self._pair(value, self._scaling.scales(amax))
         for reader in readers:
             for index in [index for index, read in enumerate(reader.inputs) if read is value]:
                 reader.replace_input_with(index, restored)
 
     def weights(self, layer: ir.Node, rounded: np.ndarray | None = None) -> None:
-        """The weights stay floats, `rounded` ones too: TensorRT 8 takes no INT8 constants."""
+        """Quantize a layer's weights, or `rounded` instead. They stay floats, as TensorRT 8 needs."""
         axis = ops.channel_axis(layer)
         scales = self._scaling.weight_scales(ops.weights_of(layer), axis)
         if rounded is not None:

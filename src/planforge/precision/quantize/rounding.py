@@ -1,7 +1,7 @@
 """Rounding a layer's weights so that their errors cancel on real inputs.
 
-Each weight is rounded after the errors of those before it have been passed on to it, in the measure that
-their inputs are correlated. This is the method of OPTQ (Frantar et al., 2023), in blocks to bound its cost.
+Weights are rounded one after another, and each is first adjusted for the errors so far, in proportion to how
+their inputs correlate. This is OPTQ (Frantar et al., 2023), applied in blocks to bound its cost.
 """
 
 import math
@@ -13,17 +13,17 @@ from numpy.lib.stride_tricks import sliding_window_view
 from planforge.precision import ops
 from planforge.precision.quantize.qdq import Scaling
 
-_BLOCK = 144  # inputs whose correlations count: 16 channels of a 3x3 kernel
+_BLOCK = 144  # correlations are measured among this many inputs: 16 channels of a 3x3 kernel
 _ROWS_PER_SAMPLE = 128
-_DAMPING = 0.02  # keeps it from trusting directions that the samples barely show
+_DAMPING = 0.02  # added to the diagonal, against overfitting to few samples
 
 
 def is_roundable(layer: ir.Node) -> bool:
     return layer.op_type != "ConvTranspose" and not layer.attributes.get_int("transA", 0)
 
 
-class Rounder:
-    """Gathers the second moments of one layer's inputs."""
+class WeightRounder:
+    """Gathers the second moments of one layer's inputs, then rounds its weights."""
 
     def __init__(self, layer: ir.Node) -> None:
         self._layer = layer
@@ -38,14 +38,13 @@ class Rounder:
     def add(self, data: np.ndarray) -> None:
         if data.size:
             rows = self._patches(data) if self._layer.op_type == "Conv" else self._rows(data)
-            blocks = np.ascontiguousarray(
-                np.moveaxis(rows.reshape(len(rows), *self._moments.shape[:3]), 0, 2)
-            )
+            rows = rows.reshape(len(rows), *self._moments.shape[:3])
+            blocks = np.ascontiguousarray(np.moveaxis(rows, 0, 2))
             self._moments += blocks.swapaxes(2, 3) @ blocks
 
     def _rows(self, data: np.ndarray) -> np.ndarray:
         rows = data.reshape(-1, data.shape[-1])
-        return rows.take(self._some(len(rows)), axis=0)
+        return rows.take(self._random_rows(len(rows)), axis=0)
 
     def _patches(self, data: np.ndarray) -> np.ndarray:
         kernel = self._weights.shape[2:]
@@ -56,28 +55,28 @@ class Rounder:
         taps = (slice(None),) * data.ndim + tuple(slice(None, None, step) for step in dilations)
         windows = np.moveaxis(dense[taps], 1, data.ndim - 1)
         places = windows.shape[: data.ndim - 1]
-        patches: np.ndarray = windows[np.unravel_index(self._some(math.prod(places)), places)]
+        patches: np.ndarray = windows[np.unravel_index(self._random_rows(math.prod(places)), places)]
         return patches
 
-    def _some(self, count: int) -> np.ndarray:
+    def _random_rows(self, count: int) -> np.ndarray:
         return self._random.choice(count, min(count, _ROWS_PER_SAMPLE), replace=False)
 
     def rounded(self, scaling: Scaling) -> np.ndarray:
-        """Weights that `scaling`'s integer type holds exactly, at the scales of the original weights."""
+        """Float weights that quantize without error, at the scales of the original weights."""
         groups, blocks, block, _ = self._moments.shape
         scales = scaling.weight_scales(self._weights, 0)[:, None]
         steps = self._weights.reshape(len(scales), -1) / scales
         steps = np.ascontiguousarray(steps.reshape(groups, -1, blocks, block).transpose(0, 2, 3, 1))
-        carry, errors = self._carry(), np.zeros_like(steps)
+        feedback, errors = self._error_feedback(), np.zeros_like(steps)
         for at in range(block):
-            passed_on = (carry[:, :, at : at + 1, :at] @ errors[:, :, :at])[:, :, 0]
+            passed_on = (feedback[:, :, at : at + 1, :at] @ errors[:, :, :at])[:, :, 0]
             chosen = np.clip(np.rint(steps[:, :, at] + passed_on), -scaling.dtype.max, scaling.dtype.max)
             errors[:, :, at], steps[:, :, at] = steps[:, :, at] - chosen, chosen
         result: np.ndarray = steps.transpose(0, 3, 1, 2).reshape(len(scales), -1) * scales
         result = result.reshape(self._weights.shape)
         return result.T if ops.channel_axis(self._layer) else result
 
-    def _carry(self) -> np.ndarray:
+    def _error_feedback(self) -> np.ndarray:
         """How much of each earlier error goes to each weight: L of the moments' factors L.T @ D @ L."""
         moments = np.nan_to_num(self._moments, posinf=0, neginf=0).astype(np.float64)
         power = np.trace(moments, axis1=2, axis2=3)[..., None, None] / self._block

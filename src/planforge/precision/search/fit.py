@@ -1,4 +1,4 @@
-"""`fallback: auto`: the lowest precision that keeps within an accuracy budget."""
+"""`fallback: auto`: tuning the quantization, then lifting nodes until the accuracy budget is met."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -13,17 +13,16 @@ from planforge.graph.session import SessionError
 from planforge.precision.convert import Converted, SourceModel
 from planforge.precision.recipe import Recipe
 from planforge.precision.search import tuning
-from planforge.precision.search.ranking import Names, Suspect, fewest, rank
+from planforge.precision.search.ranking import Names, NodeGroup, fewest_to_lift, rank
 from planforge.precision.search.trials import Trials
 from planforge.precision.summary import Lift
 from planforge.runtime.progress import SILENT, Reporter
 from planforge.runtime.samples import Feed
 
 HEADROOM_DB = 1.0
-"""A fifth less noise than is allowed, since the verdict is on other samples and on a real GPU."""
-_SAMPLE_SPREAD_DB = (
-    8.0  # over the root of their count: how far quantization noise on a few samples may be off
-)
+"""The search aims this far inside the budget, since the engine is judged on other samples and a real GPU."""
+_SAMPLE_SPREAD_DB = 8.0
+"""Quantization noise measured on n samples may be off by this much, divided by the square root of n."""
 _TASK = "Precision trials"
 _RANGE_SECONDS, _RANK_SECONDS, _LIFT_SECONDS = 20, 60, 40
 
@@ -49,22 +48,21 @@ def fit(
 
 def _warned(source: SourceModel, warning: str) -> Converted:
     converted = source.convert()
-    return replace(
-        converted, summary=replace(converted.summary, warnings=(*converted.summary.warnings, warning))
-    )
+    summary = replace(converted.summary, warnings=(*converted.summary.warnings, warning))
+    return replace(converted, summary=summary)
 
 
 class _Search:
     def __init__(
         self, trials: Trials, source: SourceModel, headroom: float | None, reporter: Reporter
     ) -> None:
-        # What is tuned on a sample looks better on it, by 5 dB on a small set. So other samples decide.
-        self._practice, self._trials = trials.halves() if tuning.can_tune(source) else (trials, trials)
+        # Tuning overfits, by 5 dB on a small set, so half of the samples are held out to judge it.
+        self._tuning, self._trials = trials.halves() if tuning.can_tune(source) else (trials, trials)
         self._reporter = reporter
         self._done = 0
         spread = _SAMPLE_SPREAD_DB / math.sqrt(len(self._trials.feeds)) if source.plan().quantized else 0
         self._headroom = max(HEADROOM_DB, spread) if headroom is None else headroom
-        self._few = trials.effort.samples(0.6, least=2, most=32)
+        self._few_samples = trials.estimate.samples(0.6, least=2, most=32)
 
     def run(self, source: SourceModel) -> Converted:
         try:
@@ -82,10 +80,10 @@ class _Search:
         return verdict.passed and verdict.margin >= self._headroom
 
     def _tuned(self, plain: SourceModel) -> tuple[SourceModel, Verdict]:
-        """Try first what costs the engine nothing. The user's ranges stand unless they miss the budget."""
+        """Try the tunings, which cost no speed. Calibrated ranges change only if they miss the budget."""
         if not tuning.can_tune(plain):
             return plain, self._judge(plain)
-        feeds = self._practice.feeds
+        feeds = self._tuning.feeds
         source = tuning.with_rounded_weights(plain, feeds)
         verdict = self._judge(source)
         if self._is_enough(verdict):
@@ -93,73 +91,75 @@ class _Search:
         if (equalised := tuning.with_equalised_channels(plain, feeds)) is not plain:
             source, verdict = self._better(source, verdict, tuning.with_rounded_weights(equalised, feeds))
         if not self._is_enough(verdict):
-            trials = min(24, self._trials.effort.trials(_RANGE_SECONDS, self._few))
+            trials = min(24, self._trials.estimate.trials(_RANGE_SECONDS, self._few_samples))
             ranged = tuning.with_better_ranges(
-                source, lambda each: _harm(self._judge(each, self._few, self._practice)), trials
+                source, lambda each: _budget_used(self._judge(each, self._few_samples, self._tuning)), trials
             )
             source, verdict = self._better(source, verdict, ranged)
         return source, verdict
 
     def _better(
-        self, source: SourceModel, verdict: Verdict, rival: SourceModel
+        self, source: SourceModel, verdict: Verdict, candidate: SourceModel
     ) -> tuple[SourceModel, Verdict]:
-        other = verdict if rival is source else self._judge(rival)
-        return (rival, other) if other.margin > verdict.margin else (source, verdict)
+        other = verdict if candidate is source else self._judge(candidate)
+        return (candidate, other) if other.margin > verdict.margin else (source, verdict)
 
     def _lifted(self, source: SourceModel, verdict: Verdict) -> Converted:
+        """Lift 16-bit nodes to FP32 if they alone miss the budget, then lift quantized layers to floats."""
         plan, recipe = source.plan(), source.recipe
         order = [name_of(node) for node in source.model.graph.all_nodes()]
         layers = tuple(name for name in order if name in plan.quantized and not source.prequantized)
         lowered = tuple(name for name in order if name in plan.lowered)
-        best = self._judge(source.lifting(_lifts(layers + lowered, "fp32")))
+        best = self._judge(source.with_lifts(_lifts(layers + lowered, "fp32")))
         if not best.passed:
             return _warned(source, f"No layer was lifted, since even FP32 fails: {best.failures[0]}.")
-        self._headroom = min(self._headroom, best.margin / 2)  # a user's function may have no room to give
-        unquantized = source.lifting(_lifts(layers, recipe.floats))
+        # Even FP32 may pass a user's gate only narrowly.
+        self._headroom = min(self._headroom, best.margin / 2)
+        unquantized = source.with_lifts(_lifts(layers, recipe.floats))
         if not self._is_enough(verdict) and not (layers and self._is_enough(self._judge(unquantized))):
-            source = source.lifting(self._choose(unquantized, lowered, recipe.floats, "fp32"))
+            source = source.with_lifts(self._choose(unquantized, lowered, recipe.floats, "fp32"))
             layers = tuple(filter(source.plan().quantized.__contains__, layers))
             verdict = self._judge(source)
         if not self._is_enough(verdict):
-            source = source.lifting(self._choose(source, layers, recipe.precision, recipe.floats))
+            source = source.with_lifts(self._choose(source, layers, recipe.precision, recipe.floats))
         return source.convert()
 
     def _choose(self, source: SourceModel, names: Names, low: str, high: str) -> tuple[Lift, ...]:
-        """Which of `names` to lift from `low` to `high`, given that none is too few and all are enough."""
+        """Which of `names` to lift from `low` to `high`. Lifting none must fail, and all must pass."""
         if not names:
             return ()
         self._reporter.log("info", f"{low.upper()} misses the accuracy budget; ranking {len(names)} nodes.")
-        effort, shares = self._trials.effort, source.costs.shares
-        samples = effort.samples(_RANK_SECONDS / len(names) / 2, least=1, most=16)
+        estimate, shares = self._trials.estimate, source.costs.shares
+        samples = estimate.samples(_RANK_SECONDS / len(names) / 2, least=1, most=16)
 
-        def harm_of(nodes: Names) -> float:
+        def error_of(nodes: Names) -> float:
             others = (name for name in names if name not in nodes)
-            return _harm(self._judge(source.lifting(_lifts(others, high)), samples))
+            return _budget_used(self._judge(source.with_lifts(_lifts(others, high)), samples))
 
         def cost_of(name: str) -> float:
             return shares.get(name, 0) + 0.25 / len(names)  # even the smallest layer breaks a fusion
 
-        def passes(suspects: Sequence[Suspect]) -> bool:
-            nodes = (name for suspect in suspects for name in suspect.nodes)
-            return self._is_enough(self._judge(source.lifting(_lifts(nodes, high))))
+        def passes(groups: Sequence[NodeGroup]) -> bool:
+            nodes = (name for group in groups for name in group.nodes)
+            return self._is_enough(self._judge(source.with_lifts(_lifts(nodes, high))))
 
-        ranked = rank(names, harm_of, cost_of, max(16, effort.trials(_RANK_SECONDS, samples)))
-        chosen = fewest(ranked, passes, effort.trials(_LIFT_SECONDS, len(self._trials.feeds)))
-        return tuple(lift for suspect in chosen for lift in _lifts(suspect.nodes, high, _why(suspect, low)))
+        ranked = rank(names, error_of, cost_of, max(16, estimate.trials(_RANK_SECONDS, samples)))
+        chosen = fewest_to_lift(ranked, passes, estimate.trials(_LIFT_SECONDS, len(self._trials.feeds)))
+        return tuple(lift for group in chosen for lift in _lifts(group.nodes, high, _reason(group, low)))
 
 
-def _harm(verdict: Verdict) -> float:
-    """The share of the budget that is used. Noise is the better guide, since it adds up over layers."""
+def _budget_used(verdict: Verdict) -> float:
+    """The share of the error budget in use: by noise, which adds up over layers, or by a failed gate."""
     return verdict.noise if verdict.passed else max(verdict.noise, 10 ** (-verdict.margin / 10))
 
 
 def _lifts(names: Iterable[str], to: str, why: str = "on trial") -> tuple[Lift, ...]:
-    """The summary fills in the op type and the share."""
+    """Lifts without their op type and share, which the conversion's summary fills in."""
     return tuple(Lift(name, "", to, why, 0.0) for name in names)
 
 
-def _why(suspect: Suspect, low: str) -> str:
-    who = "it" if len(suspect.nodes) == 1 else f"it and {len(suspect.nodes) - 1} of its neighbours"
-    if suspect.harm > 1e6:
+def _reason(group: NodeGroup, low: str) -> str:
+    who = "it" if len(group.nodes) == 1 else f"it and {len(group.nodes) - 1} of its neighbours"
+    if group.error > 1e6:
         return f"in {low.upper()}, {who} broke the outputs"
-    return f"in {low.upper()}, {who} alone used {suspect.harm:.1%} of the error budget"
+    return f"in {low.upper()}, {who} alone used {group.error:.1%} of the error budget"

@@ -1,4 +1,4 @@
-"""Measuring the harm that each node does in a low precision, and choosing which to lift."""
+"""Sensitivity analysis: measuring each node's error in a low precision, and choosing which to lift."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,40 +9,40 @@ Names = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Suspect:
-    """Neighbouring nodes that are lifted together: just one, where there was time to try each."""
+class NodeGroup:
+    """Consecutive nodes that are lifted together. If there are enough trials, each node is its own group."""
 
     nodes: Names
-    harm: float
-    """The share of the error budget that they use up with all other nodes lifted."""
+    error: float
+    """The share of the error budget that they use when all other nodes are lifted."""
     cost: float
 
 
 def rank(
-    names: Names, harm_of: Callable[[Names], float], cost_of: Callable[[str], float], trials: int
-) -> list[Suspect]:
-    """The most harm for the least compute first. With few trials, only the worst stretches are split."""
+    names: Names, error_of: Callable[[Names], float], cost_of: Callable[[str], float], trials: int
+) -> list[NodeGroup]:
+    """Sort by error per unit of compute. With fewer trials than nodes, only the worst groups are split."""
 
-    def measured(nodes: Names) -> Suspect:
-        return Suspect(nodes, harm_of(nodes), sum(map(cost_of, nodes)))
+    def measured(nodes: Names) -> NodeGroup:
+        return NodeGroup(nodes, error_of(nodes), sum(map(cost_of, nodes)))
 
     count = len(names) if len(names) <= trials else max(2, trials // 3)
     edges = [len(names) * index // count for index in range(count + 1)]
-    suspects = [measured(names[start:end]) for start, end in pairwise(edges)]
+    groups = [measured(names[start:end]) for start, end in pairwise(edges)]
     for _ in range((trials - count) // 2):
-        if not (divisible := [suspect for suspect in suspects if len(suspect.nodes) > 1]):
+        if not (divisible := [group for group in groups if len(group.nodes) > 1]):
             break
-        worst = max(divisible, key=lambda suspect: suspect.harm)
+        worst = max(divisible, key=lambda group: group.error)
         middle = len(worst.nodes) // 2
-        suspects.remove(worst)
-        suspects += [measured(worst.nodes[:middle]), measured(worst.nodes[middle:])]
-    return sorted(suspects, key=lambda suspect: -suspect.harm / suspect.cost)
+        groups.remove(worst)
+        groups += [measured(worst.nodes[:middle]), measured(worst.nodes[middle:])]
+    return sorted(groups, key=lambda group: -group.error / group.cost)
 
 
-def fewest(
-    ranked: Sequence[Suspect], passes: Callable[[Sequence[Suspect]], bool], trials: int
-) -> list[Suspect]:
-    """The shortest start of `ranked` that passes, less those that prove needless. All of it must pass."""
+def fewest_to_lift(
+    ranked: Sequence[NodeGroup], passes: Callable[[Sequence[NodeGroup]], bool], trials: int
+) -> list[NodeGroup]:
+    """The shortest prefix of `ranked` that passes, less any needless groups. The whole list must pass."""
     failing, passing = 0, len(ranked)
     while passing - failing > 1:
         middle = (failing + passing) // 2
@@ -50,12 +50,12 @@ def fewest(
     chosen = list(ranked[:passing])
     if not chosen:
         return chosen
-    # The last one tipped the balance, so it made room for at most as much harm as its own.
-    room = chosen[-1].harm * 1.5
+    # The prefix failed without its last group, so the slack is at most about that group's error.
+    room = chosen[-1].error * 1.5
     spare = max(2, trials - math.ceil(math.log2(len(ranked))))
-    for suspect in sorted(chosen[:-1], key=lambda suspect: -suspect.cost):
-        if spare and suspect.harm <= room:
+    for group in sorted(chosen[:-1], key=lambda group: -group.cost):
+        if spare and group.error <= room:
             spare -= 1
-            if passes(rest := [other for other in chosen if other is not suspect]):
-                chosen, room = rest, room - suspect.harm
+            if passes(rest := [other for other in chosen if other is not group]):
+                chosen, room = rest, room - group.error
     return chosen

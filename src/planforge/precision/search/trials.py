@@ -29,14 +29,14 @@ SomeGates = TypeVar("SomeGates", bound=Gates)
 
 
 @dataclass(frozen=True)
-class Effort:
-    """Rough seconds on two cores: estimated, not timed, so that a search gives the same result twice."""
+class TimeEstimate:
+    """Rough seconds on two cores. They are estimated, not measured, so that a search is reproducible."""
 
     per_trial: float
     per_sample: float
 
     @classmethod
-    def of(cls, costs: Costs) -> "Effort":
+    def of(cls, costs: Costs) -> "TimeEstimate":
         return cls(
             max(0.2, costs.nodes * 8e-4) + costs.weights / 3e7,
             max(1e-3, costs.nodes * 2e-6) + costs.multiply_adds / 6e10 + costs.activations / 5e8,
@@ -50,17 +50,17 @@ class Effort:
 
 
 class Trials:
-    """Holds samples from across `feeds`, with the outputs that `source` gives before any conversion."""
+    """Judges conversions on samples spread over `feeds`, against the outputs of the unconverted model."""
 
     def __init__(self, source: SourceModel, accuracy: AccuracySettings, feeds: Iterable[Feed]) -> None:
-        self.effort = Effort.of(source.costs)
-        outputs = {name: _with_fewer_misses(gates) for name, gates in accuracy.outputs.items()}
-        accuracy = _with_fewer_misses(accuracy).model_copy(update={"outputs": outputs})
+        self.estimate = TimeEstimate.of(source.costs)
+        outputs = {name: _with_top1_headroom(gates) for name, gates in accuracy.outputs.items()}
+        accuracy = _with_top1_headroom(accuracy).model_copy(update={"outputs": outputs})
         self._accuracy = accuracy.with_defaults(source.recipe.format.gates)
         self._unordered = reorderable_outputs(source.model)
         self._cases: list[tuple[Feed, Feed, FeedSamples]] = []
         session = Session(source.model, optimise=not source.prequantized)
-        wanted = self.effort.samples(5, least=8, most=_MOST_SAMPLES)
+        wanted = self.estimate.samples(5, least=8, most=_MOST_SAMPLES)
         available = min(len(feeds), _MOST_READ) if isinstance(feeds, Sized) else 0
         labelled = feeds.with_samples() if isinstance(feeds, Loader) else zip(feeds, repeat(()))
         for index, (feed, label) in enumerate(islice(labelled, _MOST_READ)):
@@ -79,7 +79,7 @@ class Trials:
         return [feed for feed, _, _ in self._cases]
 
     def halves(self) -> tuple["Trials", "Trials"]:
-        """Alternate samples. A lone one is in both."""
+        """Split into the even and the odd samples. A single sample goes in both halves."""
         first, second = copy(self), copy(self)
         first._cases, second._cases = self._cases[::2], self._cases[1::2] or self._cases
         return first, second
@@ -88,7 +88,7 @@ class Trials:
         cases = self._cases[:: math.ceil(len(self._cases) / (samples or len(self._cases)))]
         converted = source.convert()
         model = simulation(converted.model, converted.typing, converted.ranges)
-        # Whole samples keep the cores busier than parts of a small node do, but each holds its activations.
+        # One sample per core is faster than one sample on all cores, if their activations fit in memory.
         at_once = max(1, min(usable_cores(), len(cases), _ACTIVATIONS // max(source.costs.activations, 1)))
         session = Session(model, optimise=False, threads=usable_cores() // at_once)
         candidates = map_in_order(session.run, [feed for feed, _, _ in cases], at_once)
@@ -98,8 +98,8 @@ class Trials:
         return judge.verdict()
 
 
-def _with_fewer_misses(gates: SomeGates) -> SomeGates:
-    """Headroom on top-1 agreement, which a verdict's margin leaves out as long as it passes."""
+def _with_top1_headroom(gates: SomeGates) -> SomeGates:
+    """Allow a quarter fewer top-1 disagreements. A passing verdict's margin does not cover that gate."""
     if gates.min_top1_agreement is None:
         return gates
     return gates.model_copy(update={"min_top1_agreement": 1 - (1 - gates.min_top1_agreement) * 0.75})

@@ -1,4 +1,4 @@
-"""Making INT8 more exact at no cost to the engine's speed, from calibration samples."""
+"""Making INT8 more accurate at no cost in speed: better rounding, equalised channels and better ranges."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from planforge.calibration.collect import collect
-from planforge.calibration.stages import StagedModel
+from planforge.calibration.cpu import StagedModel
 from planforge.calibration.statistics import choose_ranges
 from planforge.graph.nodes import name_of
 from planforge.precision import ops
 from planforge.precision.convert import SourceModel
-from planforge.precision.quantize.equalise import equalise, find_bundles
+from planforge.precision.quantize.equalise import equalise, find_scale_groups
 from planforge.precision.quantize.placement import place
-from planforge.precision.quantize.rounding import Rounder, is_roundable
+from planforge.precision.quantize.rounding import WeightRounder, is_roundable
 from planforge.runtime.samples import Feed
 
 _ROUNDING_SAMPLES = 32
@@ -22,7 +22,7 @@ _WIDENINGS = (1.5, 0.7)
 
 
 def can_tune(source: SourceModel) -> bool:
-    """Without observations the ranges came from elsewhere, and the samples may be generated ones."""
+    """Tuning needs real samples. Without `observed`, ranges were imported and samples may be noise."""
     recipe = source.recipe
     calibrated_integers = recipe.format.needs_ranges and ops.DTYPES[recipe.precision].is_integer()
     return calibrated_integers and bool(recipe.observed) and not (recipe.by_cache or source.prequantized)
@@ -33,7 +33,7 @@ def with_rounded_weights(source: SourceModel, feeds: Sequence[Feed]) -> SourceMo
     layers = [node for node in source.model.graph if name_of(node) in quantized and is_roundable(node)]
     rounders, readers = {}, defaultdict(list)
     for layer in layers:
-        rounders[name_of(layer)] = Rounder(layer)
+        rounders[name_of(layer)] = WeightRounder(layer)
         readers[name_of(ops.operands(layer)[0])].append(rounders[name_of(layer)])
     for name, tensor in _tensors(source, feeds[:: max(1, len(feeds) // _ROUNDING_SAMPLES)], readers):
         for rounder in readers[name]:
@@ -43,14 +43,14 @@ def with_rounded_weights(source: SourceModel, feeds: Sequence[Feed]) -> SourceMo
 
 def with_equalised_channels(source: SourceModel, feeds: Sequence[Feed]) -> SourceModel:
     model, recipe = source.model.clone(), source.recipe
-    if not (bundles := list(find_bundles(model.graph))):
+    if not (groups := list(find_scale_groups(model.graph))):
         return source
-    changed = {name_of(tensor) for bundle in bundles for tensor in bundle.tensors}
+    changed = {name_of(tensor) for group in groups for tensor in group.tensors}
     peaks: dict[str, np.ndarray] = {}
     for name, tensor in _tensors(source, feeds, changed):
         peak = np.abs(tensor).max(axis=(0, *range(2, tensor.ndim)), initial=0)
         peaks[name] = np.maximum(peaks.get(name, 0), np.nan_to_num(peak, posinf=0))
-    equalise(model, bundles, peaks)
+    equalise(model, groups, peaks)
     statistics = collect(model, feeds)
     ranges = choose_ranges(statistics, "mse")
     recipe = replace(
@@ -64,17 +64,17 @@ def with_equalised_channels(source: SourceModel, feeds: Sequence[Feed]) -> Sourc
 def with_better_ranges(
     source: SourceModel, noise_of: Callable[[SourceModel], float], trials: int
 ) -> SourceModel:
-    """Widen or narrow the ranges of one stretch of the graph at a time, and keep what lessens the noise.
+    """Widen or narrow the ranges of one segment of the graph at a time, keeping what lowers the noise.
 
-    A histogram cannot tell that a classifier's last layers live on their outliers, while its first do not.
+    A histogram cannot show that a classifier's last layers depend on their outliers while its first do not.
     """
     names = list(map(name_of, place(source.model.graph, source.plan(), source.recipe.ranges or {})))
-    stretches = min(len(names), trials // 2)
-    best = noise_of(source) if stretches else 0.0
-    for stretch in reversed(np.array_split(np.array(names, object), stretches) if stretches else []):
+    segments = min(len(names), trials // 2)
+    best = noise_of(source) if segments else 0.0
+    for segment in reversed(np.array_split(np.array(names, object), segments) if segments else []):
         for factor in _WIDENINGS:
             before = source
-            while trials > 0 and (trial := _rescaled(source, stretch, factor)).recipe != source.recipe:
+            while trials > 0 and (trial := _rescaled(source, segment, factor)).recipe != source.recipe:
                 trials -= 1
                 if (noise := noise_of(trial)) > best * 0.97:
                     break

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from planforge.calibration.cache import CalibrationCache, assume_reader
+from planforge.calibration.cache import CalibrationCache, assume_version
 from planforge.planning.planner import Planner
 from planforge.planning.status import EngineStatus, engine_status
 from planforge.project.specs import Scope, engine_specs, targets_of
@@ -38,7 +38,7 @@ def write(request: ExportRequest) -> Exported:
         caches = current_caches(planner, request.reference, target)
     if not version:
         device = planner.devices.require(target).device.fingerprint
-        version = device.tensorrt if device.runtime == "tensorrt" else assume_reader(request.reporter)
+        version = device.tensorrt if device.runtime == "tensorrt" else assume_version(request.reporter)
     written = [inside(request.out, f"{each.model}.calibration.cache") for each in caches]
     for path, each in zip(written, caches, strict=True):
         write_atomically(path, each.cache.for_tensorrt(version).to_bytes())
