@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from planforge.calibration.gpu import GpuAccess
+from planforge.calibration.gpu import GpuPass
 from planforge.runtime import builder
 from planforge.runtime.cuda.driver import open_gpu
 from planforge.runtime.messages import BuilderOptions, Job, Probe
@@ -64,7 +64,7 @@ def stand_in(request, monkeypatch, tmp_path):
     ]
 )
 def gpu_for(request, monkeypatch, tmp_path):
-    """Gives the `GpuAccess` for some inputs."""
+    """Gives the `GpuPass` for some inputs."""
     if isinstance(request.param, GpuTarget):
         section = request.param.section
         connection = Connection(**{key: section[key] for key in section.keys() & Connection.model_fields})
@@ -73,7 +73,7 @@ def gpu_for(request, monkeypatch, tmp_path):
         section, call = {}, stand_in(request, monkeypatch, tmp_path)
     abilities = call(Probe(), tmp_path).abilities
     options = BuilderOptions(tactic_sources=tuple(section.get("tactic_sources", ())))
-    return lambda inputs: GpuAccess(
+    return lambda inputs: GpuPass(
         "test",
         call,
         ({target.name: target.range for target in inputs},),

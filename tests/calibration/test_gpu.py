@@ -8,7 +8,7 @@ import pytest
 
 from planforge.calibration.binning import histogram_of
 from planforge.calibration.collect import collect
-from planforge.calibration.gpu import GpuAccess
+from planforge.calibration.gpu import GpuPass
 from planforge.calibration.statistics import Statistics
 from planforge.datasets.generated import generate
 from planforge.runtime.builder.histogram import Histogram
@@ -31,7 +31,7 @@ def profiles(inputs):
 
 
 def access(call, inputs=PICTURES, **fields):
-    return GpuAccess("desktop", call, profiles(inputs), ABILITIES, **fields)
+    return GpuPass("desktop", call, profiles(inputs), ABILITIES, **fields)
 
 
 def counts_samples(request, out):
@@ -83,7 +83,7 @@ def test_tensorrt_builds_an_engine_that_returns_every_tensor(tmp_path, proto, in
     pytest.importorskip("tensorrt_rtx")
 
     def build_only(request, out):
-        with open_toolkit(Job("rtx", 0, out)) as toolkit:
+        with open_toolkit(Job("rtx", 0, tmp_path)) as toolkit:
             build_observer(request, toolkit, tmp_path / "engine")
         return counts_samples(request, out)
 

@@ -6,7 +6,7 @@ from itertools import chain
 import onnx_ir as ir
 
 from planforge.calibration.cpu import CpuPass
-from planforge.calibration.gpu import GpuAccess
+from planforge.calibration.gpu import GpuPass
 from planforge.calibration.statistics import Statistics
 from planforge.graph.io.files import signature_of
 from planforge.graph.session import SessionError
@@ -26,7 +26,7 @@ _WORKER_FAILURES = (PlanforgeError, InputError, UnreachableError, BuildError, Pa
 
 
 def collect(
-    model: ir.Model, feeds: Iterable[Feed], reporter: Reporter = SILENT, gpu: GpuAccess | None = None
+    model: ir.Model, feeds: Iterable[Feed], reporter: Reporter = SILENT, gpu: GpuPass | None = None
 ) -> Statistics:
     """Statistics for every float tensor of `model`, in memory that does not grow with `feeds`."""
     statistics = _measure(model, feeds, gpu, reporter)
@@ -42,7 +42,7 @@ def collect(
     return statistics
 
 
-def _measure(model: ir.Model, feeds: Iterable[Feed], gpu: GpuAccess | None, reporter: Reporter) -> Statistics:
+def _measure(model: ir.Model, feeds: Iterable[Feed], gpu: GpuPass | None, reporter: Reporter) -> Statistics:
     others = iter(feeds)
     first = next(others, None)
     if first is None:
@@ -70,7 +70,7 @@ def _measure(model: ir.Model, feeds: Iterable[Feed], gpu: GpuAccess | None, repo
     return cpu.finish(others, expected, reporter)
 
 
-def _try_gpu(gpu: GpuAccess, model: ir.Model, feeds: Iterable[Feed], reporter: Reporter) -> Statistics | None:
+def _try_gpu(gpu: GpuPass, model: ir.Model, feeds: Iterable[Feed], reporter: Reporter) -> Statistics | None:
     """The CPU gives the same statistics, so a GPU that fails costs only time."""
     try:
         return gpu.measure(model, feeds)

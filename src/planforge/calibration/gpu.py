@@ -16,8 +16,8 @@ from planforge.runtime.samples import Feed, write_samples
 
 
 @dataclass(frozen=True)
-class GpuAccess:
-    """A target with a GPU, and what its TensorRT needs to build the model."""
+class GpuPass:
+    """Calibration on a target's GPU, with all that its TensorRT needs to build the model."""
 
     target: str
     call: Callable[[Observe, Path], Path]

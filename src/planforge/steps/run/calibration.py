@@ -5,7 +5,7 @@ from pathlib import Path
 
 from planforge.calibration.cache import DEFAULT_TENSORRT, CalibrationCache, algorithm_for
 from planforge.calibration.collect import collect
-from planforge.calibration.gpu import GpuAccess
+from planforge.calibration.gpu import GpuPass
 from planforge.calibration.statistics import Statistics, choose_ranges
 from planforge.datasets.loader import Loader
 from planforge.graph.io.files import load, save
@@ -88,17 +88,17 @@ def _result(
     return StepResult(facts, {"calibration_cache": context.write("cache", cache.to_bytes())})
 
 
-def _gpu(context: StepContext, step: StatisticsStep) -> GpuAccess | None:
+def _gpu(context: StepContext, step: StatisticsStep) -> GpuPass | None:
     """The step's own target or else, if the settings allow it, a GPU of this machine."""
     config, project = step.config, step.model.project
 
-    def access(target: str) -> GpuAccess:
+    def access(target: str) -> GpuPass:
         abilities = context.devices.require(target).device.abilities
         call, options = (
             context.devices.worker(target, context.reporter).call,
             project.targets[target].builder_options(),
         )
-        return GpuAccess(target, call, config.profiles, abilities, options=options)
+        return GpuPass(target, call, config.profiles, abilities, options=options)
 
     if isinstance(config, TargetMeasuringConfig):
         return replace(access(str(context.target)), plugins=config.plugins, options=config.options)
