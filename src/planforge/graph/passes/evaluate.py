@@ -25,8 +25,8 @@ _LONGEST_SHAPE = 16
 _UNKNOWN = -(1 << 30)
 
 
-class Evaluator:
-    """Computes and remembers constant values, node by node in topological order.
+class Constants:
+    """The tensors known ahead of time, computed node by node in topological order.
 
     A shape with dynamic dimensions is only partly known. Each such dimension is stored as a marker, a large
     negative number, so that ops which only rearrange elements (Gather, Concat, Slice) can still be evaluated.

@@ -7,7 +7,7 @@ Nor can onnxscript's `fold_constants` (0.7.2) do the folding. With it, and with 
 shapes, two tests of tests/graph fail. It drops an Identity between activations, and so a tensor's name; it
 folds sizes that a target may yet change; and it writes `value_ints` into opsets whose Constant lacks that
 attribute. Three of ten small models also came out with other bytes. It would save little code, since shape
-inference needs the Evaluator in any case.
+inference needs the constants computed in any case.
 """
 
 import math
@@ -29,7 +29,7 @@ from planforge.graph.nodes import (
     required,
     subgraphs,
 )
-from planforge.graph.passes.evaluate import Evaluator
+from planforge.graph.passes.evaluate import Constants
 from planforge.graph.passes.infer import OperandTypeError, ShapeError, infer_node
 
 _SHAPE_ARITHMETIC = 4096  # elements; when nothing is folded, only tensors as small as shapes are computed
@@ -81,7 +81,7 @@ class ConstantFolder:
         self._main = model.graph
         self._opset = opset
         self._folding = folding
-        self._evaluator = Evaluator(self._opset, math.inf if folding else _SHAPE_ARITHMETIC)
+        self._constants = Constants(self._opset, math.inf if folding else _SHAPE_ARITHMETIC)
         self._editor = editor
 
     def visit(self, nodes: Iterable[ir.Node]) -> None:
@@ -97,13 +97,13 @@ class ConstantFolder:
                     inner.type = inner.type or (outer.type if outer is not None else None)
             self.visit(body)
         self._infer(node)
-        results = self._evaluator.visit(node)
+        results = self._constants.visit(node)
         if results is not None and self._may_fold(node):
             edit.replace_with_constants(node, results)
 
     def _infer(self, node: ir.Node) -> None:
         try:
-            infer_node(node, self._opset, self._evaluator)
+            infer_node(node, self._opset, self._constants)
         except ShapeError as error:
             # A subgraph may never run with these shapes, and the types after a custom op are only guesses.
             has_custom_ops = not all(map(is_standard, self._main.all_nodes()))

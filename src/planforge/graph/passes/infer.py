@@ -22,7 +22,7 @@ from planforge.graph.nodes import (
     static_shape,
     subgraphs,
 )
-from planforge.graph.passes.evaluate import Evaluator
+from planforge.graph.passes.evaluate import Constants
 from planforge.runtime.errors import InputError
 
 _FLOAT, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32
@@ -50,7 +50,7 @@ class OperandTypeError(ShapeError):
     """A node cannot take inputs of these types."""
 
 
-def infer_node(node: ir.Node, opset: int, evaluator: Evaluator) -> None:
+def infer_node(node: ir.Node, opset: int, constants: Constants) -> None:
     definition = schema(node.op_type, opset) if is_standard(node) else None
     if definition is None:
         for index, value in enumerate(node.outputs):
@@ -61,17 +61,17 @@ def infer_node(node: ir.Node, opset: int, evaluator: Evaluator) -> None:
         for value in node.outputs:
             value.shape = None
         if all(value is None or value.type is not None for value in node.inputs):
-            _infer_standard(node, definition, opset, evaluator)
-            _refine(node, evaluator)
+            _infer_standard(node, definition, opset, constants)
+            _refine(node, constants)
 
 
-def _infer_standard(node: ir.Node, definition: onnx.defs.OpSchema, opset: int, evaluator: Evaluator) -> None:
+def _infer_standard(node: ir.Node, definition: onnx.defs.OpSchema, opset: int, constants: Constants) -> None:
     types, data = {}, {}
     for value in node.inputs:
         if value is not None and value.name:
             types[value.name] = ir.serde.serialize_value(value).type
             is_small = math.prod(static_shape(value) or ()) <= _LARGEST_OPERAND
-            if is_small and (array := evaluator.value_of(value)) is not None:
+            if is_small and (array := constants.value_of(value)) is not None:
                 data[value.name] = ir.serde.serialize_tensor(ir.tensor(array))
     proto, opsets = ir.serde.serialize_node(node), [onnx.helper.make_opsetid("", opset)]
     try:
@@ -88,25 +88,25 @@ def _infer_standard(node: ir.Node, definition: onnx.defs.OpSchema, opset: int, e
         node.outputs[0].type = node.outputs[0].type or ir.TensorType(_likely_type(node, 0, opset))
 
 
-def _refine(node: ir.Node, evaluator: Evaluator) -> None:
+def _refine(node: ir.Node, constants: Constants) -> None:
     """Infer more from shape operands that are only partly known, which ONNX's own rules ignore."""
     output = node.outputs[0]
     given = dimensions(node.inputs[0]) if node.inputs else None
     shape: list[Dimension] | None = None
-    if node.op_type == "Reshape" and (target := evaluator.sizes(node.inputs[1])) is not None:
+    if node.op_type == "Reshape" and (target := constants.sizes(node.inputs[1])) is not None:
         shape = _reshaped(node, given, target)
     elif output.shape is not None and output.shape.is_static():
         return
     elif node.op_type == "ConstantOfShape":
-        shape = evaluator.sizes(node.inputs[0])
+        shape = constants.sizes(node.inputs[0])
     elif node.op_type == "Expand" and given is not None:
-        target = evaluator.sizes(node.inputs[1])
+        target = constants.sizes(node.inputs[1])
         shape = None if target is None else _broadcast(given, target)
     elif node.op_type == "Resize" and len(node.inputs) == 4 and "axes" not in node.attributes:
         stretched = attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
-        shape = evaluator.sizes(node.inputs[3]) if stretched else None
+        shape = constants.sizes(node.inputs[3]) if stretched else None
     elif node.op_type == "Slice" and given is not None and len(node.inputs) > 3:
-        axes = evaluator.value_of(node.inputs[3])
+        axes = constants.value_of(node.inputs[3])
         if axes is not None and not any(dimensions(output) or ()):
             shape = [None if axis in axes % len(given) else size for axis, size in enumerate(given)]
     if shape is not None:
