@@ -69,9 +69,10 @@ def test_a_list_file_stands_for_a_folder(tmp_path, encoding):
     assert listed(tmp_path / "list.txt") == listed(root)
 
 
-def test_a_list_file_may_give_class_indices(tmp_path):
+@pytest.mark.parametrize("line", ["b.jpg,0", '"b.jpg","0"', "b.jpg,0,\n,,", "b.jpg;0.0"])
+def test_a_list_file_may_give_class_indices(tmp_path, line):
     tree(tmp_path, "a 1.jpg", "b.jpg")
-    (tmp_path / "val.txt").write_text("a 1.jpg 65\nb.jpg,0\n")
+    (tmp_path / "val.txt").write_text(f"a 1.jpg 65\n{line}\n")
     assert [(s.name, s.class_index) for s in listed(tmp_path / "val.txt")] == [("a 1.jpg", 65), ("b.jpg", 0)]
 
 

@@ -73,6 +73,46 @@ def test_a_guessed_range_is_narrowed_to_what_runs_and_guessed_values_steer_no_se
     assert "guess" not in planforge("convert", "net.onnx", "--value", "sr=8000").stderr
 
 
+def test_guessed_dimensions_that_are_tied_keep_their_range():
+    net = models.Builder()
+    left, right = (net.input(name, [1, 3, f"{name}_h", f"{name}_w"]) for name in ("left", "right"))
+    net.op("Concat", left, right, axis=1, out="y")
+    assert convert(net.model(y=[1, 6, "h", "w"]), "--no-check").status == 0
+    sizes = record()["profiles"][0]["left"]
+    assert sizes["min"][2] < sizes["opt"][2] < sizes["max"][2]
+
+
+def test_without_a_check_made_up_values_stop_nothing():
+    net = models.Builder()
+    net.op(
+        "Gather",
+        net.weights(3, 4),
+        net.op("Add", net.input("x", [1, "n"], models.TensorProto.INT64), 7),
+        out="y",
+    )
+    assert "pass --no-check" in convert(net.model(y=[1, "n", 4])).stderr
+    assert planforge("convert", "net.onnx", "--no-check").status == 0
+
+
+def test_a_pictures_size_leaves_the_batch_to_its_own_flags():
+    net = models.Builder()
+    net.conv(net.input("x", ["batch", 3, "h", "w"]), 3, 4, out="y")
+    convert(net.model(y=["batch", 4, "h", "w"]), "--input-size", 32, "--opt-batch", 4, "--max-batch", 8)
+    assert record()["profiles"][0]["x"] == {
+        "min": [1, 3, 32, 32],
+        "opt": [4, 3, 32, 32],
+        "max": [8, 3, 32, 32],
+    }
+
+
+@pytest.mark.parametrize("value", [300, -1])
+def test_a_value_outside_the_inputs_type_is_refused(value):
+    net = models.Builder()
+    net.op("Cast", net.input("gain", [1], models.TensorProto.UINT8), to=1, out="y")
+    output = convert(net.model(y=[1]), "--value", f"gain={value}")
+    assert (output.status, "from 0 to 255" in output.stderr) == (2, True)
+
+
 def test_an_engine_is_kept_when_its_check_cannot_run_or_is_skipped():
     output = convert(oddities.voice(), "--dim", "samples=1,512,2048")
     assert (output.status, Path("net.engine").exists(), record()["accuracy"]["verdict"]) == (1, True, None)

@@ -103,3 +103,21 @@ def test_what_weakens_a_verdict_is_said_at_every_build(built):
     assert (
         "input 'images' has no `image` section, so this assumes color rgb, resize stretch, scale 255" in said
     )
+
+
+def test_mending_a_line_that_was_not_judged_clears_the_failure(labelled):
+    labelled.content["datasets"]["labelled"] = {"path": "labels.txt", "samples": 4}
+    assert judged(labelled, lambda name, answer: "" if name == "0001.png" else answer)["verdict"] == "fail"
+    assert judged(labelled, lambda name, answer: answer)["verdict"] == "pass"
+
+
+def test_a_pass_that_an_earlier_version_gave_unchecked_is_judged_again(labelled, monkeypatch):
+    wrong = (labelled.answers["0000.png"] + 5) % 10
+    with monkeypatch.context() as earlier:
+        earlier.setattr("planforge.steps.run.accuracy.require_checked", lambda verdict, *_: verdict)
+        earlier.delattr("planforge.steps.accuracy.AccuracyStep.fault_in")
+        earlier.setattr("planforge.planning.runner.__version__", "0.1.0")
+        facts = judged(labelled, lambda name, answer: 0 if answer else wrong)
+    assert (facts["verdict"], bool(facts["top1"])) == ("pass", False)
+    assert "an upgrade of planforge" in labelled.statuses()[FP32].reasons[0]
+    assert judged(labelled)["verdict"] == "fail"

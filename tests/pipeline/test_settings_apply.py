@@ -45,7 +45,7 @@ def test_an_overrides_profiles_win_over_the_models_shape(built):
     }
     built.save()
     graph = built.statuses()["net/fp32/desktop"].steps[0]
-    assert graph.order.profiles[0]["images"].max == (8, 3, 64, 64)
+    assert graph.config.profiles[0]["images"].max == (8, 3, 64, 64)
 
 
 def test_a_miss_says_why_no_layer_was_lifted(built):

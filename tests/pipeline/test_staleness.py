@@ -4,6 +4,8 @@ import os
 import shutil
 from dataclasses import replace
 
+import cv2
+import numpy as np
 import pytest
 
 from planforge.steps.engine import EngineStep
@@ -203,3 +205,19 @@ def test_an_upgrade_stales_only_what_its_fault_spoiled_and_says_so(project, monk
             "an upgrade of planforge changed the graph: inputs that must stay exact are kept in FP32"
         ]
     }
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [(np.uint16, {INT8}), (np.uint8, set())])
+def test_an_upgrade_stales_what_was_calibrated_on_pictures_cut_to_8_bits(
+    project, monkeypatch, dtype, expected
+):
+    for path in (project.path / "images").iterdir():
+        cv2.imwrite(str(path), cv2.imread(str(path)).astype(dtype))
+    project.content["models"]["net"] |= {"inputs": {"images": {"image": {"scale": 1}}}, "variants": ["int8"]}
+    project.content["models"]["net"]["accuracy"]["fallback"] = "none"
+    project.save()
+    with monkeypatch.context() as earlier:
+        earlier.setattr("planforge.steps.core.revisions.of_samples", lambda *_: ())
+        earlier.setattr("planforge.planning.runner.__version__", "0.1.0")
+        project.build()
+    assert set(stale(project)) == expected

@@ -140,6 +140,23 @@ def test_arithmetic_on_indices_stays_exact(precision):
     assert simulated(converted, [{"x": np.eye(1, 9000, 8195, np.float32)}]) == 8195 // 3
 
 
+@pytest.mark.parametrize(
+    "shrunk",
+    [
+        lambda net: net.op("Mul", 1e-4, "x"),
+        lambda net: net.op("Sub", 90000.0, "x"),
+        lambda net: net.op("Sub", *(net.op("Gather", "x", rows, axis=1) for rows in ([1, 0], [0, 1]))),
+    ],
+)
+def test_large_inputs_stay_in_fp32_until_they_are_made_small(shrunk):
+    net = Builder()
+    net.input("x", [1, 2])
+    net.op("MatMul", shrunk(net), np.eye(2, dtype=np.float32) / 2, out="y")
+    model, feeds = specialised(net.model(y=[1, 2])), [{"x": np.array([[90001, 90005]], np.float32)}]
+    expected = simulated(convert(model, Recipe("fp32", STRONG)), feeds)
+    assert simulated(convert(model, Recipe("fp16", STRONG)), feeds) == pytest.approx(expected, rel=1e-3)
+
+
 def test_inputs_that_must_be_float32_stay_so():
     net = Builder()
     net.op("Resize", net.input("x", [1, 1, 4, 4]), "", [1.0, 1, 2, 2], name="resize", out="y")

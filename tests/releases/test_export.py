@@ -94,3 +94,10 @@ def test_a_releases_cache_gets_the_targets_header(twice, tmp_path, monkeypatch):
     assert (
         (tmp_path / "out" / "net.calibration.cache").read_text().startswith("TRT-8502-EntropyCalibration2\n")
     )
+
+
+def test_a_folder_says_that_its_cache_was_not_judged(ready, tmp_path):
+    ready.content["releases"] = {"net": {"models": ["net"], "variant": "int8"}}
+    ready.save()
+    output = ready.run("export", "net", "--out", tmp_path / "out")
+    assert (output.status, "not the one that was judged" in output.stdout + output.stderr) == (0, True)

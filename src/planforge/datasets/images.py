@@ -180,6 +180,13 @@ def decode(path: str) -> Picture:
     return picture
 
 
+def is_deep(path: str) -> bool:
+    try:
+        return bool(decode(path).dtype != np.uint8)
+    except (BrokenSample, InputError):  # the step that reads it will say what is wrong
+        return False
+
+
 def _pixels(data: bytes, header: Image.Image | None) -> Picture | None:
     is_plain_tiff = isinstance(header, TiffImagePlugin.TiffImageFile) and header.tag_v2.get(258, (8,))[0] <= 8
     if header and is_plain_tiff and header.mode in ("RGBA", "LA"):  # OpenCV would darken it by its alpha

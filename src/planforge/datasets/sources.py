@@ -15,7 +15,7 @@ _SUFFIXES = tuple(BY_SUFFIX)
 _OTHER_SUFFIXES = _SUFFIXES[len(PICTURES.suffixes) :]
 _EXPECTED = f"pictures ({', '.join(PICTURES.suffixes)}), {' or '.join(_OTHER_SUFFIXES)} files"
 _CLUTTER = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
-_LINE_WITH_CLASS = re.compile(r"(.+?)[\s,;]+([0-9]{1,9})")
+_LINE_WITH_CLASS = re.compile(r'(.+?)[\s,;]+"?([0-9]{1,9})(?:\.0+)?"?')
 _LARGEST_LIST = 1 << 30
 
 
@@ -120,7 +120,7 @@ def _walk(root: Path) -> SampleSource:
 
 def _read_list(path: Path) -> SampleSource:
     folder = str(path.parent)
-    lines = [line.strip() for line in _text_of(path).splitlines()]
+    lines = [line.strip().rstrip(",; \t") for line in _text_of(path).splitlines()]
     entries = [_entry(line, f"{path}, line {at}") for at, line in enumerate(lines, 1) if line[:1] not in "#"]
     found = {os.path.normpath(os.path.join(folder, file)): number for file, number in entries}  # noqa: PTH118
     if not found:

@@ -180,7 +180,7 @@ def _model(onnx: Path, signature: Signature, conversion: Conversion, watcher: Wa
         so_far = project_from({"models": {name_for(onnx): {"onnx": onnx, **shapes}}}, onnx).models[
             name_for(onnx)
         ]
-        extents = shapes["profiles"] = narrowed(onnx, signature, so_far, guessed)
+        extents = shapes["profiles"] = narrowed(onnx, signature, so_far, guessed, strict=conversion.check)
         flags = " ".join(f"--dim {shlex.quote(name)}={','.join(map(str, extents[name]))}" for name in guessed)
         reporter.log("warning", f"no range was given for a dynamic dimension, so this assumes {flags}")
     plugins = plugin_sections(signature, conversion.plugins, conversion.register)

@@ -16,8 +16,13 @@ from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Profile
 
 
-def narrowed(onnx: Path, signature: Signature, shapes: Shapes, guessed: Collection[str]) -> Section:
-    """The profile with each guessed end moved toward the best size, until ONNX Runtime can run the model."""
+def narrowed(
+    onnx: Path, signature: Signature, shapes: Shapes, guessed: Collection[str], strict: bool
+) -> Section:
+    """The profile with each guessed end moved toward the best size, until ONNX Runtime can run the model.
+
+    Unless `strict`, a model that runs at none of them keeps the guess: the made-up values may be at fault.
+    """
     extents: dict[str, Extent] = dict(shapes.profiles[0])
     try:
         session = Session(load(onnx))
@@ -37,16 +42,20 @@ def narrowed(onnx: Path, signature: Signature, shapes: Shapes, guessed: Collecti
 
     if error := failure({}):
         fix_shapes(prepare(load(onnx)), profiles_at({}))  # which may know of sizes that do fit
+        if not strict:
+            return extents
         sizes = ", ".join(f"{name} = {extents[name][1]}" for name in guessed)
         raise InputError(
-            f"{onnx} does not run with the guessed {sizes}. Give the real sizes with --dim or --shape. "
-            f"{error}"
+            f"{onnx} does not run with the guessed {sizes} and made-up values. Give the real sizes with "
+            f"--dim or --shape, or pass --no-check. {error}"
         )
+    # Dimensions may be tied, as those of two pictures that are concatenated, so all move together first.
+    least_fails, most_fails = (failure({name: extents[name][end] for name in guessed}) for end in (0, 2))
     for name in guessed:
         least, best, most = extents[name]
-        while least < best and failure({name: least}):
+        while least_fails and least < best and failure({name: least}):
             least = min(2 * least, best)
-        while most > best and failure({name: most}):
+        while most_fails and most > best and failure({name: most}):
             most = max(most // 2, best)
         extents[name] = least, best, most
     return extents

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from planforge.graph.signature import Signature
 from planforge.oneshot.scratch import Section, given
 from planforge.project.guesses import dynamic_axes, guess_extents, is_batch, takes_tokens
-from planforge.project.profiles import Extent
+from planforge.project.profiles import Extent, axis_names
 from planforge.runtime.errors import InputError
+from planforge.runtime.messages import TensorSpec
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,17 @@ class ShapeFlags:
                 or "shape" in inputs[spec.name]
             ):
                 guessed.append(name)
+        for spec in signature.inputs if self.opt_batch or self.max_batch else ():
+            # --input-size gives a whole shape, but is to fix only a picture's sides.
+            shape, batches = pictures.get(spec.name, {}).get("shape"), extents.get(_batch_name(spec))
+            if shape and batches and spec.name not in self.shapes:
+                ends = ([size, *shape[1:]] for size in batches)
+                inputs[spec.name]["shape"] = dict(zip(("min", "opt", "max"), ends, strict=True))
         return given(profiles=extents, inputs=given(**inputs)), guessed
+
+
+def _batch_name(spec: TensorSpec) -> str:
+    return axis_names(spec, 0)[-1] if spec.shape and is_batch(spec, 0) else ""
 
 
 def _adjusted(guess: Extent, best: int | None, most: int | None) -> Extent:

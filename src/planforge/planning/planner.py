@@ -81,7 +81,10 @@ class Planner:
         result = self.store.result(key)
         if result is None and (last := self.store.head(step.slot)) and step.asks_for(last, parents):
             result = last
-        return result if result and all(map(self.store.holds, result.outputs.values())) else None
+        is_sound = (
+            result and not step.fault_in(result) and all(map(self.store.holds, result.outputs.values()))
+        )
+        return result if is_sound else None
 
     def reusable(self, step: Step, parents: Mapping[str, Manifest]) -> Manifest | None:
         """The stored result of a step, unless it was revoked. A step that reads a revoked file is refused."""

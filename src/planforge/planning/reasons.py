@@ -34,6 +34,8 @@ def differences(planner: Planner, step: Step, old: Manifest) -> Iterator[str]:
     revised = [name for name in step.config.revisions if name not in old.settings.get("revisions", ())]
     if old.libraries.get("planforge") != __version__:  # or else the user's own change brought them in
         yield from (f"an upgrade of planforge changed the {kind}: {REVISIONS[name]}" for name in revised)
+    if fault := step.fault_in(old):
+        yield f"an upgrade of planforge changed the {kind}: {fault}"
     yield from _changed_files(old.files, step.digests)
     yield from _changed_settings(old.settings, step.settings)
     with suppress(DamagedRecordError):

@@ -112,12 +112,17 @@ def _with_values(spec: TensorSpec, shapes: Shapes, sizes: ShapeRange) -> ShapeRa
             f"input {spec.name!r} has the shape {_shown(spec)}, which a `value` of {given} numbers does not "
             "fill; give one number, one row or all"
         )
-    if isinstance(value, str) or "int" not in spec.dtype:
+    if isinstance(value, str) or "float" in spec.dtype:
         return sizes
     ends = (value.min, value.opt, value.max)
-    if not all(number.is_integer() for end in ends for number in end):
-        raise InputError(f"input {spec.name!r} is {spec.dtype}; give its `value` in whole numbers")
-    if sizes.min != sizes.max or count > _LONGEST_SHAPE_TENSOR:
+    bits = int(spec.dtype.rpartition("int")[2]) if "int" in spec.dtype else 1
+    least = -(2 ** (bits - 1)) if spec.dtype.startswith("int") else 0
+    most = least + 2**bits - 1
+    if not all(number.is_integer() and least <= number <= most for end in ends for number in end):
+        raise InputError(
+            f"input {spec.name!r} is {spec.dtype}; give its `value` in whole numbers from {least} to {most}"
+        )
+    if spec.dtype == "bool" or sizes.min != sizes.max or count > _LONGEST_SHAPE_TENSOR:
         return sizes
     return replace(sizes, values=ShapeRange.of(tuple(map(int, end)) * (count // given) for end in ends))
 

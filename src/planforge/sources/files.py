@@ -1,13 +1,13 @@
 """The user's files as they are now: models and datasets, by digest."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from planforge import __version__
 from planforge.datasets.formats import PICTURES, format_of, rows_in
@@ -17,15 +17,14 @@ from planforge.graph.signature import Signature
 from planforge.project.schema import Project
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Shape
-from planforge.store.documents import digest_of
+from planforge.store.documents import digest_of, typed
 from planforge.store.hashes import HashedFile
 from planforge.store.store import Store
 
 Part = Literal["all", "kept", "held_out"]
 Listing = dict[str, Any]
 
-_SIGNATURE = TypeAdapter(Signature)
-_SHAPES = TypeAdapter(list[dict[str, Shape]], config={"defer_build": True})
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -166,6 +165,16 @@ class Sources:
         files = {path: self.file(path, "the expected output") for path in paths.values()}
         return Selection(f"{inputs.dataset} (expected outputs)", samples, files | inputs.files)
 
+    def has_deep_pictures(self, selection: Selection) -> bool:
+        """Whether a few of its samples, spread over it, have more than 8 bits."""
+
+        def read() -> bool:
+            from planforge.datasets.images import is_deep
+
+            return any(map(is_deep, selection.narrowed(8).files))
+
+        return selection.is_pictures and self._cached(f"deep-{selection.digest}", bool, read)
+
     def save(self) -> None:
         """Remember what was slow to find out. A store that cannot be written to is merely slower."""
         if self._store.exists:
@@ -197,26 +206,33 @@ class Sources:
 
     def _array_shapes(self, selection: Selection) -> list[dict[str, Shape]]:
         """Of each sample, by the name of the array."""
-        note = f"arrays-{digest_of(selection.listing)}"
-        with suppress(ValidationError):
-            return _SHAPES.validate_python(self._unsaved.get(note) or self._store.cache.get(note))
-        found = self._unsaved[note] = [
-            {
-                key or name: shape
-                for key, path in sample.files.items()
-                for name, shape in format_of(path).reader.shapes(path).items()
-            }
-            for sample in selection.samples
-        ]
-        return found
+
+        def read() -> list[dict[str, Shape]]:
+            return [
+                {
+                    key or name: shape
+                    for key, path in sample.files.items()
+                    for name, shape in format_of(path).reader.shapes(path).items()
+                }
+                for sample in selection.samples
+            ]
+
+        return self._cached(f"arrays-{digest_of(selection.listing)}", list[dict[str, Shape]], read)
 
     def _signature(self, onnx: HashedFile) -> Signature:
-        note = f"signature-{__version__}-{onnx.sha256}"
-        with suppress(ValidationError):
-            return _SIGNATURE.validate_python(self._unsaved.get(note) or self._store.cache.get(note))
-        from planforge.graph.io.files import read_signature  # an idle build must not import ONNX
+        def read() -> Signature:
+            from planforge.graph.io.files import read_signature
 
-        signature = read_signature(Path(onnx.path))
-        if not onnx.has_changed():
-            self._unsaved[note] = signature
+            return read_signature(Path(onnx.path))
+
+        signature = self._cached(note := f"signature-{__version__}-{onnx.sha256}", Signature, read)
+        if onnx.has_changed():
+            self._unsaved.pop(note, None)
         return signature
+
+    def _cached(self, note: str, kind: type[Value], read: Callable[[], Value]) -> Value:
+        """What takes ONNX or NumPy to find out is kept in the store, so an idle build imports neither."""
+        with suppress(ValidationError):
+            return typed(kind, self._unsaved[note] if note in self._unsaved else self._store.cache.get(note))
+        found = self._unsaved[note] = read()
+        return found

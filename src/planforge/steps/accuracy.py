@@ -4,8 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Literal, Self
 
-from pydantic import Field
-
 from planforge.accuracy.settings import AccuracySettings
 from planforge.accuracy.verdict import Verdict
 from planforge.datasets.settings import ImageSettings
@@ -35,7 +33,7 @@ class AccuracyConfig(EngineRunConfig, frozen=True):
     data: Data
     reference: Reference
     runs_on_cpu: bool
-    label_problem: str | None = Field(default=None, exclude=True)
+    label_problem: str | None = None
 
 
 class AccuracyFacts(CheckFacts, frozen=True):
@@ -112,7 +110,11 @@ class AccuracyStep(VariantStep):
         plan, (data, samples) = self.plan, self.model.validation_data()
         inputs = plan.layout.inputs
         gated = plan.budget.accuracy.gates_on_labels and not (samples and samples.has_sound_labels)
-        revised = revisions.of_samples(samples, inputs) if samples else revisions.of_generated(inputs)
+        revised = (
+            revisions.of_samples(self.model.sources, samples, inputs)
+            if samples
+            else revisions.of_generated(inputs)
+        )
         return AccuracyConfig(
             **plan.on_device,
             revisions=(*revised, *["labels"] * gated),
@@ -136,6 +138,13 @@ class AccuracyStep(VariantStep):
             expected = self.model.sources.expected_outputs(validation.outputs, samples)
             return {"validation": samples, "expected": expected}
         return {"validation": samples} if samples else {}
+
+    def fault_in(self, result: Manifest) -> str | None:
+        if result.libraries["planforge"].startswith("0.1.") and self.config.budget.accuracy.gates_on_labels:
+            facts = AccuracyFacts.of(result)
+            if facts.verdict == "pass" and not facts.top1:
+                return revisions.REVISIONS["labels"]
+        return None
 
     def run(self, context: StepContext) -> StepResult:
         from planforge.steps.run.accuracy import judged

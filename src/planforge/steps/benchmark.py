@@ -72,7 +72,7 @@ class BenchmarkStep(VariantStep):
             Loader(self.datasets["samples"].samples, config.inputs).pack(
                 samples := context.scratch / "samples"
             )
-        elif any(each.value is not None for each in config.inputs):
+        elif any(each.role in ("given", "sample rate") for each in config.inputs):
             write_samples(samples := context.scratch / "samples", generate(config.inputs, 1))
         found = context.call(Benchmark(config.plan(context), config.shapes, samples, seconds=config.seconds))
         if not self.datasets:

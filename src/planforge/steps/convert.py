@@ -103,7 +103,9 @@ class ConvertStep(VariantStep):
                 *revisions.of_graph(
                     signature, device.fingerprint, settings.precision, "statistics" in self.needs
                 ),
-                *revisions.of_samples(self.datasets.get("calibration"), self.plan.layout.inputs),
+                *revisions.of_samples(
+                    self.model.sources, self.datasets.get("calibration"), self.plan.layout.inputs
+                ),
             ),
             device=device.fingerprint,
             profiles=self.plan.layout.profiles,

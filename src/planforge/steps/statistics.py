@@ -42,7 +42,7 @@ class TargetMeasuringConfig(DeviceConfig, frozen=True):
         tuning = tuning_on(model.project, model.name, target)
         return cls(
             **model.on_device(target),
-            revisions=tuple(revisions.of_samples(model.calibration_data(), inputs)),
+            revisions=tuple(revisions.of_samples(model.sources, model.calibration_data(), inputs)),
             profiles=profiles,
             inputs=inputs,
             custom_ops=model.signature.custom_ops,
@@ -101,7 +101,7 @@ class StatisticsStep(Step):
             return TargetMeasuringConfig.on(self.model, self.slot.target)
         (profiles, inputs), settings = self.model.own_layout, self.model.section.calibration
         return StatisticsConfig(
-            revisions=tuple(revisions.of_samples(self.datasets["calibration"], inputs)),
+            revisions=tuple(revisions.of_samples(self.model.sources, self.datasets["calibration"], inputs)),
             profiles=profiles,
             inputs=inputs,
             where=settings.device if settings else "auto",

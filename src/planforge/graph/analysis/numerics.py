@@ -60,12 +60,21 @@ def _needs_exact(node: ir.Node, origins: dict[ir.Value, str | None], is_mixed: b
         return any(value in origins for value in node.inputs[_COORDINATES[node.op_type] :][:1])
     if node.op_type in _STEPS | _PERIODIC:
         return True
-    return not is_mixed and (node.op_type in _COMPARING or _shrinks_large(node))
+    return not is_mixed and (
+        node.op_type in _COMPARING or _shrinks_large(node) or _is_difference(node, origins)
+    )
+
+
+def _is_difference(node: ir.Node, origins: dict[ir.Value, str | None]) -> bool:
+    """Whether it subtracts an input from itself, as for a duration or a box's side."""
+    first, *others = (origins.get(value) for value in node.inputs if value is not None)
+    return node.op_type == "Sub" and first is not None and others == [first]
 
 
 def _shrinks_large(node: ir.Node) -> bool:
     """Whether the node offsets or scales down by so large a constant that its input must be large."""
-    array = constant(node.inputs[-1]) if node.op_type in ("Add", "Div", "Mul", "Sub") else None
+    operands = {"Add": node.inputs, "Div": node.inputs[1:], "Mul": node.inputs, "Sub": node.inputs}
+    array = next((each for each in map(constant, operands.get(node.op_type, ())) if each is not None), None)
     if array is None or array.dtype.kind != "f" or not array.any():
         return False
     sizes = np.abs(array[array != 0])

@@ -78,4 +78,11 @@ def export(kind: str, request: ExportRequest) -> Exported:
 def write_folder(request: ExportRequest) -> Exported:
     release = request.release()
     names = sorted(release.files, key=PROVENANCE_FILES.__contains__)  # last, since they describe the others
-    return Exported(str(release), [request.copy(release, name, inside(request.out, name)) for name in names])
+    notes = [
+        f"{member.calibration_cache} records the ranges that were measured. An engine built from it is not "
+        "the one that was judged; `--format cache` gives one to build from."
+        for member in release.models.values()
+        if member.calibration_cache
+    ]
+    files = [request.copy(release, name, inside(request.out, name)) for name in names]
+    return Exported(str(release), files, notes)

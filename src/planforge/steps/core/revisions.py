@@ -9,7 +9,7 @@ from planforge.datasets.inputs import Input
 from planforge.graph.signature import Signature
 from planforge.precision.formats import Precision
 from planforge.runtime.messages import Fingerprint
-from planforge.sources.files import Selection
+from planforge.sources.files import Selection, Sources
 
 REVISIONS = {
     "bf16_ops": "ops with no BF16 kernel stay in FP32",
@@ -44,11 +44,12 @@ def of_graph(
     return (quirk for quirk in signature.quirks if spoiled.get(quirk))
 
 
-def of_samples(samples: Selection | None, inputs: Iterable[Input]) -> Iterable[str]:
+def of_samples(sources: Sources, samples: Selection | None, inputs: Iterable[Input]) -> Iterable[str]:
     if samples and any(sample.row is not None for sample in samples.samples):
         yield "rows"
-    # Only a scale beyond 8 bits tells of deeper pictures without opening them.
-    if samples and any(each.image and each.image.scale > 255 for each in inputs):
+    # At the default scale, a 16-bit picture cut to 8 bits gave the right values.
+    is_rescaled = any(each.image and each.image.scale != 255 for each in inputs)
+    if samples and is_rescaled and sources.has_deep_pictures(samples):
         yield "deep_pictures"
 
 

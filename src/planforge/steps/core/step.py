@@ -114,6 +114,10 @@ class Step(ABC):
     @abstractmethod
     def run(self, context: StepContext) -> StepResult: ...
 
+    def fault_in(self, result: Manifest) -> str | None:
+        """Why a stored result with the right key is wrong all the same. Only the result itself shows it."""
+        return None
+
     @cached_property
     def needs(self) -> "dict[str, Step]":
         return {role: step for role, step in self.depends_on().items() if step.is_possible}
