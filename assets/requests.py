@@ -11,7 +11,7 @@ from planforge.assets.keys import DEVICE
 from planforge.assets.shipping import deploy_request
 from planforge.assets.table import TABLE
 from planforge.planning.planner import Planner
-from planforge.reports.freshness import table_is_due
+from planforge.reports.stored import table_is_due
 from planforge.scheduling.agenda import Agenda, TargetWork, due_deployments
 from planforge.scheduling.retries import ScheduledTask
 from planforge.store.documents import digest_of

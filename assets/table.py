@@ -13,11 +13,11 @@ from planforge.planning.failures import Failure
 from planforge.planning.planner import Planner
 from planforge.project.specs import targets_of
 from planforge.reports import text
-from planforge.reports.freshness import CSV, PARQUET, table_folder
 from planforge.reports.row import Row, grouped
+from planforge.reports.stored import CSV, PARQUET, table_folder
 from planforge.reports.subjects import baseline_steps
 from planforge.reports.table import Table, update_table
-from planforge.reports.wording import size
+from planforge.reports.text import size
 from planforge.resources.store import StoreResource
 from planforge.store.store import Store
 

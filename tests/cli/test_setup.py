@@ -1,7 +1,6 @@
 import pytest
 
-from planforge.cli.output import print_table
-from planforge.cli.terminal import Terminal
+from planforge.cli.terminal import Terminal, print_table
 from planforge.project.loader import load_project
 from tests.support import models
 from tests.support.projects import Folder, planforge

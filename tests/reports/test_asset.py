@@ -4,7 +4,7 @@ from planforge.assets.keys import BENCHMARK_TABLE
 from planforge.assets.table import TABLE
 from planforge.graph.session import Session
 from planforge.planning.watcher import NOBODY
-from planforge.reports.freshness import table_is_due
+from planforge.reports.stored import table_is_due
 from planforge.reports.table import read_table
 from planforge.resources.instance import open_instance
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from planforge.reports.freshness import CSV, table_folder, table_is_due
+from planforge.reports.stored import CSV, table_folder, table_is_due
 from planforge.reports.table import read_table
 from planforge.runtime.progress import Reporter
 from tests.reports.timings import measurement, restate, tabulate, timed
@@ -205,6 +205,6 @@ def test_one_outage_in_other_words_does_not_make_the_table_due(built):
 
 
 def test_asking_whether_it_is_due_imports_nothing_heavy():
-    code = "import sys, planforge.reports.freshness, planforge.cli.reporting; print(*sys.modules)"
+    code = "import sys, planforge.reports.stored, planforge.cli.reporting; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"pandas", "numpy", "matplotlib", "dagster"} & set(loaded)

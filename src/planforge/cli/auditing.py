@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from planforge.cli.options import AsJson, ProjectPath
-from planforge.cli.output import complain, print_json, say, say_lines
-from planforge.cli.terminal import Terminal
+from planforge.cli.flags import AsJson, ProjectPath
+from planforge.cli.terminal import Terminal, complain, print_json, say, say_lines
 from planforge.planning.planner import Planner
 from planforge.project.loader import load_project
 from planforge.releases.catalogue import Place, choose_target

@@ -5,15 +5,14 @@ from typing import Annotated
 import typer
 
 from planforge.cli.engines import build_entry, print_devices, print_engines, status_entry
-from planforge.cli.options import AsJson, Models, ProjectPath, Targets, Variants, Verbose, scope_of
-from planforge.cli.output import complain, print_json
-from planforge.cli.terminal import Terminal
+from planforge.cli.flags import AsJson, Models, ProjectPath, Targets, Variants, Verbose, scope_of
+from planforge.cli.terminal import Terminal, complain, print_json
 from planforge.planning.build import BuildSession
 from planforge.planning.planner import Planner
 from planforge.planning.status import engine_statuses
 from planforge.project.loader import load_project
 from planforge.project.specs import EVERYTHING, engine_specs
-from planforge.reports.freshness import table_is_due
+from planforge.reports.stored import table_is_due
 
 
 def status(

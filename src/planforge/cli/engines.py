@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from planforge.cli.output import age, print_table, say
+from planforge.cli.terminal import age, print_table, say
 from planforge.planning.build import BuildResult
 from planforge.planning.status import EngineStatus
-from planforge.reports.wording import size
+from planforge.reports.text import size
 from planforge.steps.accuracy import AccuracyFacts
 from planforge.steps.convert import ConvertFacts
 from planforge.steps.engine import EngineFacts, graph_id

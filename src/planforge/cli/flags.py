@@ -1,16 +1,34 @@
-"""The flags that stand in for a project file, and reading them."""
+"""The flags that commands share, and the parsing of those that stand in for a project file."""
 
 import math
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, TypeVar
 
 import typer
 
 from planforge.oneshot.scratch import Section, given
+from planforge.project.specs import Scope
 from planforge.runtime.errors import InputError
 
 Value = TypeVar("Value")
+
+ProjectPath = Annotated[
+    Path | None,
+    typer.Option(
+        "--project",
+        "-p",
+        help="The project file, or its folder. Default: $PLANFORGE_PROJECT, then ./planforge.yaml.",
+        show_default=False,
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show all of TensorRT's log.")]
+Models = Annotated[list[str] | None, typer.Option("--model", help="Only this model. May be repeated.")]
+Variants = Annotated[list[str] | None, typer.Option("--variant", help="Only this variant. May be repeated.")]
+Targets = Annotated[list[str] | None, typer.Option("--target", help="Only this target. May be repeated.")]
+
 
 Runtime = Annotated[str | None, typer.Option(help="tensorrt or rtx. Default: tensorrt if it is installed.")]
 DeviceIndex = Annotated[int | None, typer.Option("--device", min=0, help="The GPU's number. Default: 0.")]
@@ -42,6 +60,10 @@ Resize = Annotated[str | None, typer.Option(help="stretch, letterbox or crop. De
 Scale = Annotated[float | None, typer.Option(help="What pixels are divided by. Default: 255.")]
 Mean = Annotated[str | None, typer.Option(help="Then subtracted, as in 0.485,0.456,0.406.")]
 Std = Annotated[str | None, typer.Option(help="What the result is divided by.")]
+
+
+def scope_of(models: list[str] | None, variants: list[str] | None, targets: list[str] | None) -> Scope:
+    return Scope(models or (), variants or (), targets or ())
 
 
 def image_of(

@@ -9,7 +9,7 @@ import typer
 
 from planforge import __version__
 from planforge.cli import building, converting, reporting, setup, shipping
-from planforge.cli.output import complain, say
+from planforge.cli.terminal import complain, say
 from planforge.planning.interrupts import heed_interrupts
 from planforge.runtime.errors import PlanforgeError
 

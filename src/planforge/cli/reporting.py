@@ -9,13 +9,12 @@ from typing import Annotated
 import typer
 
 from planforge.cli import flags
-from planforge.cli.options import AsJson, ProjectPath, Verbose
-from planforge.cli.output import print_json, print_table, say
-from planforge.cli.terminal import Terminal
+from planforge.cli.flags import AsJson, ProjectPath, Verbose
+from planforge.cli.terminal import Terminal, print_json, print_table, say
 from planforge.oneshot.scratch import given, require_writable
 from planforge.planning.planner import Planner
 from planforge.project.loader import load_project
-from planforge.reports.wording import size
+from planforge.reports.text import size
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import expanded, sha256
 from planforge.runtime.inference.release import find_plan

@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from planforge.cli.options import AsJson, ProjectPath, Targets, Verbose
-from planforge.cli.output import print_json, print_table, say
-from planforge.cli.terminal import Terminal
+from planforge.cli.flags import AsJson, ProjectPath, Targets, Verbose
+from planforge.cli.terminal import Terminal, print_json, print_table, say
 from planforge.project.loader import load_project, project_path
 from planforge.project.schema import Project, json_schema
 

@@ -9,9 +9,8 @@ import typer
 
 from planforge.cli import auditing, upkeep
 from planforge.cli.auditing import Hosts, Target
-from planforge.cli.options import AsJson, ProjectPath
-from planforge.cli.output import complain, print_json, print_table, say
-from planforge.cli.terminal import Terminal
+from planforge.cli.flags import AsJson, ProjectPath
+from planforge.cli.terminal import Terminal, complain, print_json, print_table, say
 from planforge.planning.planner import Planner
 from planforge.project.loader import load_project
 from planforge.releases.catalogue import Place, choose_target, places_of

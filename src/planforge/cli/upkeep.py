@@ -4,12 +4,11 @@ from typing import Annotated
 
 import typer
 
-from planforge.cli.options import AsJson, ProjectPath
-from planforge.cli.output import print_json, say, say_lines
-from planforge.cli.terminal import Terminal
+from planforge.cli.flags import AsJson, ProjectPath
+from planforge.cli.terminal import Terminal, print_json, say, say_lines
 from planforge.planning.planner import Planner
 from planforge.project.loader import load_project
-from planforge.reports.wording import size
+from planforge.reports.text import size
 
 
 def verify(

@@ -7,8 +7,8 @@ from typing import Any, get_args, get_type_hints
 
 import pandas as pd
 
-from planforge.reports.freshness import CSV, PARQUET
 from planforge.reports.row import Row
+from planforge.reports.stored import CSV, PARQUET
 from planforge.runtime.files import replacing
 
 _DTYPES = {bool: "boolean", int: "Int64", float: "Float64"}

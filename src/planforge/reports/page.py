@@ -14,10 +14,10 @@ from planforge.planning.planner import Planner
 from planforge.precision.summary import Lift
 from planforge.reports import plots, text
 from planforge.reports.export import write_files
-from planforge.reports.freshness import CSV, PARQUET
 from planforge.reports.row import Row, grouped
+from planforge.reports.stored import CSV, PARQUET
 from planforge.reports.table import Table
-from planforge.reports.wording import printable, size
+from planforge.reports.text import printable, size
 from planforge.runtime.files import write_atomically
 from planforge.runtime.progress import SILENT, Reporter
 from planforge.steps.convert import summary_of

@@ -18,8 +18,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from planforge.precision.formats import FORMATS
 from planforge.reports.flags import series_of
 from planforge.reports.row import Row, grouped
-from planforge.reports.text import elided, milliseconds
-from planforge.reports.wording import printable
+from planforge.reports.text import elided, milliseconds, printable
 
 Item = TypeVar("Item")
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from planforge.planning.planner import Planner
 from planforge.reports.columns import rows_of
 from planforge.reports.flags import with_regressions, with_slow_quantization
-from planforge.reports.freshness import note_written, table_folder, version_of
-from planforge.reports.history import BenchmarkHistory
 from planforge.reports.row import Row
+from planforge.reports.stored import BenchmarkHistory, note_written, table_folder, version_of
 from planforge.reports.subjects import Subject, subjects_of
 from planforge.runtime.progress import SILENT, Reporter
 

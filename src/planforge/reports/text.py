@@ -1,15 +1,32 @@
-"""Rows and figures in words, the same on the page, in its plots and in Dagster."""
+"""Text, sizes and rows as people read them: on a terminal, on the page, in its plots and in Dagster."""
 
+import re
 from collections.abc import Iterator
 
 from planforge.precision.formats import FORMATS
 from planforge.reports.row import Row
 
-_STATUSES = {"no_gpu": "no GPU"}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str) -> str:
+    """Escape line breaks too, so that a user's name for something cannot forge a line of output."""
+    return printable(text).replace("\n", "\\n")
+
+
+def size(count: int) -> str:
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if count >> shift:
+            return f"{count / (1 << shift):.1f} {unit}"
+    return f"{count} B"
 
 
 def status(row: Row) -> str:
-    return _STATUSES.get(row.status, row.status)
+    return "no GPU" if row.status == "no_gpu" else row.status
 
 
 def milliseconds(value: float) -> str:
