@@ -1,0 +1,83 @@
+"""YOLO's format: a text file for each picture, with a box or a polygon on each line."""
+
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from planforge.datasets.labels.boxes import Box, BoxLabels
+from planforge.datasets.labels.text import read_text
+from planforge.datasets.sources import some_of
+from planforge.runtime.errors import InputError
+
+_NAMES_FILE = "classes.txt"  # as LabelImg and Label Studio write it
+_OVERHANG = 0.01  # Ultralytics allows as much
+_EXPECTED = "write `class cx cy w h` or `class x1 y1 x2 y2 x3 y3 ...`, separated by spaces"
+
+
+def read_yolo(folder: Path, pictures: Iterable[str]) -> BoxLabels:
+    """The labels of `pictures`, which are paths within their dataset, from a folder of the same layout."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder; name the one with a .txt file for each picture")
+    present = {
+        name.with_suffix("").as_posix(): str(folder / name)
+        for name in (file.relative_to(folder) for file in folder.rglob("*.[tT][xX][tT]"))
+        if not name.name.startswith(".") and name.name != _NAMES_FILE
+    }
+    files = {picture: present.get(picture.rpartition(".")[0]) for picture in pictures}
+    unused = sorted(set(present.values()) - set(files.values()))
+    if not any(files.values()):
+        found = some_of(Path(file).name for file in unused) or "no .txt file"
+        raise InputError(
+            f"{folder} labels none of the pictures: it has {found}, "
+            f"and the dataset has {some_of(files)}. Each picture's labels go by its name and subfolder"
+        )
+    listed = next(
+        (file for file in (folder / _NAMES_FILE, folder.parent / _NAMES_FILE) if file.is_file()), None
+    )
+    names = dict(enumerate(map(str.strip, read_text(listed).strip().splitlines()))) if listed else {}
+    return BoxLabels(folder, read_boxes(files, names), names, normalised=True, sizes={}, unused=tuple(unused))
+
+
+def read_boxes(files: Mapping[str, str | None], names: Mapping[int, str]) -> dict[str, tuple[Box, ...]]:
+    """Each picture's boxes. One without a label file has no objects."""
+    return {picture: _read_file(file, names) if file else () for picture, file in files.items()}
+
+
+def _read_file(file: str, names: Mapping[int, str]) -> tuple[Box, ...]:
+    boxes = []
+    for at, line in enumerate(read_text(file).splitlines(), 1):
+        if words := line.partition("#")[0].split():
+            try:
+                boxes.append(_box(words, names))
+            except ValueError as error:
+                raise InputError(f"{file}, line {at}: {error}") from None
+    return tuple(dict.fromkeys(boxes))  # a repeated line is one object, as in Ultralytics
+
+
+def _box(words: list[str], names: Mapping[int, str]) -> Box:
+    label, *values = map(_number, words)
+    if len(values) != 4 and (len(values) < 6 or len(values) % 2):
+        hint = "remove the confidence, if these are predictions" if len(values) == 5 else _EXPECTED
+        raise ValueError(f"{len(words)} numbers are neither a box nor a polygon; {hint}")
+    if label < 0 or not label.is_integer():
+        raise ValueError(f"the class is {words[0]}; start the line with a whole number from 0")
+    if names and int(label) not in names:
+        raise ValueError(
+            f"class {label:g} is not among the {len(names)} names; number them from 0, or add it"
+        )
+    if strays := [value for value in values if not -_OVERHANG <= value <= 1 + _OVERHANG]:
+        raise ValueError(f"{strays[0]:g} is not from 0 to 1; divide pixels by the picture's width and height")
+    if len(values) > 4:
+        xs, ys = values[::2], values[1::2]
+        return Box(int(label), min(xs), min(ys), max(xs), max(ys))
+    x, y, width, height = values
+    return Box(int(label), x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+
+
+def _number(word: str) -> float:
+    try:
+        if math.isfinite(number := float(word)):
+            return number
+    except ValueError:
+        pass
+    raise ValueError(f"{word!r:.60} is not a number; {_EXPECTED}, with decimal points")
