@@ -18,7 +18,7 @@ from planforge.runtime.decoding.boxes import Thresholds
 from planforge.runtime.decoding.decoders import decode
 from planforge.runtime.decoding.heads import Detector, choose_head
 from planforge.runtime.decoding.placement import place
-from planforge.tasks.coco import MAP_CONFIDENCE, Evaluation, Truth
+from planforge.tasks.detect.coco import MAP_CONFIDENCE, Evaluation, Truth
 
 MOST_DIFFERENCE = 0.001
 

@@ -12,7 +12,7 @@ import time
 import numpy as np
 
 from planforge.runtime.decoding.boxes import Detections
-from planforge.tasks.coco import Evaluation, Truth, drop_interval, lost_boxes, worst_photos
+from planforge.tasks.detect.coco import Evaluation, Truth, drop_interval, lost_boxes, worst_photos
 
 PHOTOS, OBJECTS, DETECTIONS, CLASSES = 5000, 37_000, 300, 80
 MOST_BYTES = 2e9

@@ -14,6 +14,7 @@ from planforge.graph.session import Session
 from planforge.precision.formats import FORMATS
 from planforge.runtime.errors import InputError
 from planforge.steps.core.keys import keyed
+from planforge.tasks.evaluator import Comparison
 from tests.support import models
 
 
@@ -28,7 +29,9 @@ def judged(pairs, precision="int8", unordered=None, **settings):
     for *sides, label in (pair if len(pair) == 3 else (*pair, None) for pair in pairs):
         labels = label if isinstance(label, tuple) else (label,)
         samples = tuple(Sample("sample", {}, class_index=each) for each in labels)
-        judge.add(*(side if isinstance(side, dict) else {"out": side} for side in sides), samples)
+        judge.add(
+            Comparison({}, *(side if isinstance(side, dict) else {"out": side} for side in sides), samples)
+        )
     return judge.verdict()
 
 

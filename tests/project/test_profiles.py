@@ -7,7 +7,7 @@ from planforge.runtime.errors import InputError
 from planforge.runtime.messages import ShapeRange, TensorSpec
 
 INPUTS = (TensorSpec("ids", "int64", ("batch", "sequence")), TensorSpec("bias", "float32", (4, None)))
-SIGNATURE = Signature(INPUTS, (), 17, {}, (), ())
+SIGNATURE = Signature(INPUTS, (), 17, {}, (), (), metadata={})
 TWO = Shapes(
     profiles=[
         {"batch": 1, "sequence": [2, 8, 16], "bias[1]": 3},

@@ -6,7 +6,7 @@ from pycocotools.cocoeval import COCOeval
 from planforge.datasets.labels.boxes import Box
 from planforge.runtime.decoding.boxes import Detections
 from planforge.runtime.errors import InputError
-from planforge.tasks.coco import Evaluation, Truth, WorsePhoto, drop_interval, lost_boxes, worst_photos
+from planforge.tasks.detect.coco import Evaluation, Truth, WorsePhoto, drop_interval, lost_boxes, worst_photos
 
 A, B, C = (0, 0, 10, 10), (20, 0, 30, 10), (40, 0, 50, 10)
 

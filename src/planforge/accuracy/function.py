@@ -1,53 +1,58 @@
-"""Loading and calling a user's own judge of an output."""
+"""Scoring an output with the user's own function, or with a class that scores the whole dataset."""
 
+import inspect
 import math
-import runpy
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from typing import Any
 
 import numpy as np
 
-from planforge.accuracy.imports import forget_modules_beside, importing_beside
-from planforge.accuracy.settings import Function
+from planforge.functions.function import Function
 from planforge.runtime.errors import InputError
+
+Extras = Mapping[str, Callable[[], object]]
+"""Gives the arguments that a function may ask for by name: `inputs` and `labels`."""
+
+_RETURNS = "a bool or a number"
 
 
 class Scorer:
-    """Calls the user's function on each sample, and averages what it returns."""
+    """A function's scores are averaged. A class has `update` called on each sample, then `compute`."""
 
     def __init__(self, function: Function) -> None:
-        self.label = f"{function.file.name}:{function.name}"
-        if not function.file.is_file():
-            raise InputError(
-                f"{function.file} does not exist; it should define {function.name}. Check the path."
-            )
-        forget_modules_beside(function.file)
-        try:
-            # runpy reads the source. An import might use bytecode from before an edit.
-            with importing_beside(function.file):
-                call = runpy.run_path(str(function.file)).get(function.name)
-        except (Exception, SystemExit) as error:
-            raise InputError(f"{function.file} could not be loaded: {error!r}. Correct it.") from error
-        if not callable(call):
-            raise InputError(
-                f"{function.file} has no function {function.name}. Define it, taking (reference, candidate)."
-            )
-        self._call, self._file = call, function.file
+        self.function = function
+        self._update = function.load("reference, candidate")
+        self._compute: Callable[[], Any] | None = None
         self._scores: list[float] = []
+        if isinstance(self._update, type):
+            metric = function.call(self._update, "an object, given no arguments")
+            if not (hasattr(metric, "update") and hasattr(metric, "compute")):
+                raise InputError(
+                    f"{function} is a class, so give it `update(self, reference, candidate)` "
+                    "and `compute(self)`."
+                )
+            self._update, self._compute = metric.update, metric.compute
+        self._asks_for = list(inspect.signature(self._update).parameters)[2:]
 
-    def add(self, reference: np.ndarray, candidate: np.ndarray) -> None:
-        try:
-            # Copies, since the reference is used again for the next candidate.
-            with importing_beside(self._file):
-                score = self._call(reference.copy(), candidate.copy())
-        except Exception as error:
-            raise InputError(f"{self.label} raised {error!r}. It must return a bool or a number.") from error
-        if np.ndim(score) or np.asarray(score).dtype.kind not in "biuf":
-            raise InputError(
-                f"{self.label} returned {type(score).__name__}. It must return a bool or a number."
-            )
-        self._scores.append(float(score))
+    def add(self, reference: np.ndarray, candidate: np.ndarray, extras: Extras) -> None:
+        # Copies, since the reference and the inputs are used again for the next candidate.
+        named = {name: deepcopy(get()) for name, get in extras.items() if name in self._asks_for}
+        score = self.function.call(
+            lambda: self._update(reference.copy(), candidate.copy(), **named), _RETURNS
+        )
+        if not self._compute:
+            self._scores.append(self._number(score))
 
-    @property
-    def mean(self) -> float | None:
+    def score(self) -> float | None:
         """None if there was no sample, or a score was not finite."""
-        total = sum(self._scores)
-        return total / len(self._scores) if self._scores and math.isfinite(total) else None
+        scores = (
+            [self._number(self.function.call(self._compute, _RETURNS))] if self._compute else self._scores
+        )
+        total = sum(scores)
+        return total / len(scores) if scores and math.isfinite(total) else None
+
+    def _number(self, score: Any) -> float:
+        if np.ndim(score) or np.asarray(score).dtype.kind not in "biuf":
+            raise InputError(f"{self.function} returned {type(score).__name__}. It must return {_RETURNS}.")
+        return float(score)

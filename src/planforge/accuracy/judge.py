@@ -1,18 +1,19 @@
 """Comparing a candidate's outputs with the reference's, one feed at a time, without keeping them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from planforge.accuracy.energy import MAX_DB
-from planforge.accuracy.gates import Check, broken, check_misses
+from planforge.accuracy.gates import Check, broken
 from planforge.accuracy.output import OutputJudge
 from planforge.accuracy.rows import pair_rows
 from planforge.accuracy.settings import AccuracySettings
+from planforge.accuracy.task import Purpose, TaskFindings, TaskJudge
 from planforge.accuracy.verdict import Metrics, Verdict
-from planforge.datasets.listing import FeedSamples
 from planforge.graph.analysis.ordering import Rows
 from planforge.runtime.errors import InputError
 from planforge.runtime.samples import Feed
-from planforge.tasks.table import Evaluation
+from planforge.tasks.evaluator import Comparison, Evaluator
 
 
 class Judge:
@@ -21,24 +22,41 @@ class Judge:
     `unordered` names the outputs whose rows may come in any order, as `reorderable_outputs` finds them.
     """
 
-    def __init__(self, settings: AccuracySettings, unordered: Mapping[str, Rows] | None = None) -> None:
+    def __init__(
+        self,
+        settings: AccuracySettings,
+        unordered: Mapping[str, Rows] | None = None,
+        evaluator: Evaluator[Any] | None = None,
+        purpose: Purpose = "verdict",
+    ) -> None:
         self._settings = settings
         self._unordered = dict(unordered or {})
         self._outputs: dict[str, OutputJudge] = {}
-        self._evaluator = settings.task.evaluator()
+        self._task = TaskJudge(settings, evaluator, purpose)
+        self._has_task = evaluator is not None
+        self._wants_figures = purpose == "verdict" or settings.gates_on_values
         self._samples = 0
 
-    def add(self, reference: Feed, candidate: Feed, samples: FeedSamples = ()) -> None:
+    def add(self, comparison: Comparison) -> None:
+        reference, candidate = comparison.reference, comparison.candidate
         if not self._samples:
             self._begin(reference)
         self._samples += 1
-        self._evaluator.add(reference, candidate, samples)
+        if reference.keys() <= candidate.keys():
+            self._task.add(comparison)
+        label_of = self._task.evaluator.label_of
+        extras = {
+            "inputs": lambda: comparison.inputs,
+            "labels": lambda: [sample and label_of(sample) for sample in comparison.samples],
+        }
         siblings: dict[str, dict[str, Rows]] = {}
         for name, output in self._outputs.items():
             if name not in candidate:
                 output.mismatch("the candidate has no such output")
                 continue
-            output.inspect(reference[name], candidate[name])
+            output.inspect(reference[name], candidate[name], extras)
+            if not self._wants_figures:
+                continue
             rows = self._unordered.get(name)
             if rows is None:
                 output.add(reference[name], candidate[name])
@@ -48,10 +66,10 @@ class Judge:
             self._add_rows(reference, candidate, layout)
 
     def verdict(self) -> Verdict:
-        evaluation = self._evaluator.result()
+        task = self._task.findings()
         judged = {name: output.judge() for name, output in self._outputs.items()}
         outputs = {name: metrics for name, (metrics, _) in judged.items()}
-        checks = [check for _, found in judged.values() for check in found] + self._check_task(evaluation)
+        checks = [check for _, found in judged.values() for check in found] + task.checks
         if not self._samples:
             checks.append(broken("there was no sample to judge"))
         failures = tuple(
@@ -69,9 +87,10 @@ class Judge:
             cosine=_least(part.cosine for part in figures),
             snr_db=_least(part.snr_db for part in figures),
             top1_agreement=_least(metrics.top1_agreement for metrics in outputs.values()),
-            task=evaluation.metric,
-            notes=self._notes(outputs, evaluation),
-            label_problem=evaluation.label_problem,
+            task=task.metric,
+            notes=(*task.notes, *self._notes(outputs, task)),
+            label_problem=task.label_problem,
+            lost_boxes=task.lost_boxes,
         )
 
     def _begin(self, reference: Feed) -> None:
@@ -98,25 +117,20 @@ class Judge:
             else:
                 self._outputs[name].add(reference[name], candidate[name])
 
-    def _check_task(self, evaluation: Evaluation) -> list[Check]:
-        task, limit, metric = self._settings.task, self._settings.max_drop, evaluation.metric
-        if limit is None or metric is None:
-            return []
-        change = f"{task.title} fell from {metric.reference:.1%} to {metric.candidate:.1%}"
-        forgiven = 0 if self._settings.gates_on_labels else evaluation.chance
-        lost = round((metric.reference - metric.candidate - forgiven) * metric.samples, 6)
-        return [check_misses(f"{change}, by more than {limit:.1%}", lost, metric.samples, limit, False)]
-
-    def _notes(self, outputs: Mapping[str, Metrics], evaluation: Evaluation) -> tuple[str, ...]:
-        notes = [
-            f"{name}: empty on every sample, so its values were not judged"
-            for name, metrics in outputs.items()
-            if metrics == Metrics()
-            and (name not in self._unordered or self._unordered[name].axis is not None)
-        ]
-        if self._settings.gates_on_labels and not (evaluation.metric or evaluation.label_problem):
-            notes.append(f"{self._settings.task.gate} was not applied: it needs {self._settings.task.needs}")
-        return tuple(notes)
+    def _notes(self, outputs: Mapping[str, Metrics], task: TaskFindings) -> Iterator[str]:
+        for name, metrics in outputs.items():
+            if metrics == Metrics() and (
+                name not in self._unordered or self._unordered[name].axis is not None
+            ):
+                yield f"{name}: empty on every sample, so its values were not judged"
+        if self._settings.gates_on_labels and not (task.metric or task.label_problem):
+            yield "max_top1_drop was not applied: it needs labelled samples and an output of class scores"
+        unread = [name for name in outputs if name not in self._task.evaluator.outputs]
+        if self._has_task and unread and not self._settings.gates_on_values:
+            yield (
+                f"{', '.join(unread)}: not read by the task, so only checked for inf and NaN. "
+                "Set gates under `accuracy.outputs` to judge more"
+            )
 
 
 def _assumed_rows(name: str, settings: AccuracySettings, reference: Feed) -> Rows:

@@ -7,7 +7,7 @@ import numpy as np
 
 from planforge.accuracy.channels import candidate_axes, judge_channels
 from planforge.accuracy.energy import Energy, cosine_db
-from planforge.accuracy.function import Scorer
+from planforge.accuracy.function import Extras, Scorer
 from planforge.accuracy.gates import Check, broken, check_energy, check_misses
 from planforge.accuracy.settings import AccuracySettings, OutputSettings
 from planforge.accuracy.verdict import Metrics
@@ -59,10 +59,10 @@ class OutputJudge:
         self._has_number = False
         self._mismatch: str | None = None
 
-    def inspect(self, reference: np.ndarray, candidate: np.ndarray) -> None:
+    def inspect(self, reference: np.ndarray, candidate: np.ndarray, extras: Extras) -> None:
         """Runs the user's function and counts new inf and NaN values, before any rows are paired."""
         if self._scorer:
-            self._scorer.add(reference, candidate)
+            self._scorer.add(reference, candidate, extras)
         if candidate.dtype.kind not in "biu" and not np.isfinite(candidate).all():
             bad, known = ~np.isfinite(candidate), ~np.isfinite(reference)
             new = (bad & ~known).sum() if bad.shape == known.shape else bad.sum() - known.sum()
@@ -137,8 +137,8 @@ class OutputJudge:
         if self._mismatch:
             checks.append(broken(f"{self._name}: {self._mismatch}"))
         if self._scorer:
-            metrics = replace(metrics, score=self._scorer.mean)
-            checks = [*([] if self._own.function_only else checks), self._check_score(self._scorer)]
+            metrics = replace(metrics, score=self._scorer.score())
+            checks = [*([] if self._own.function_only else checks), self._check_score(metrics.score)]
         if self._new_non_finite:
             checks.append(broken(f"{self._name}: {self._new_non_finite} new inf or NaN values"))
         if self._lost_infinities:
@@ -198,13 +198,13 @@ class OutputJudge:
         counted = clear_misses if self._by_chance and clear_misses is not None else misses
         return [check_misses(failure, counted, total, 1 - limit, self._by_chance)]
 
-    def _check_score(self, scorer: Scorer) -> Check:
-        score, least = scorer.mean, self._own.min_score
+    def _check_score(self, score: float | None) -> Check:
+        function, least = self._own.function, self._own.min_score
         if score is None:
-            return broken(f"{self._name}: {scorer.label} gave no finite score")
+            return broken(f"{self._name}: {function} gave no finite score")
         return Check(
             20 * (score - least) / (abs(least) or 1),
-            f"{self._name}: {scorer.label} scored {score:.4g}, below {least:g}",
+            f"{self._name}: {function} scored {score:.4g}, below {least:g}",
         )
 
 

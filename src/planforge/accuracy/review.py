@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from planforge.accuracy.gates import check_error, check_noise
 from planforge.accuracy.settings import AccuracySettings, DefaultGates, Gates, OutputSettings
+from planforge.accuracy.task import check_drop, check_least, check_lost_boxes
 from planforge.accuracy.verdict import Figures, Metrics, Verdict
-from planforge.tasks.table import Task
 
 
 def shortfalls(verdict: Verdict, settings: AccuracySettings) -> Iterator[str]:
@@ -26,39 +26,55 @@ def shortfalls(verdict: Verdict, settings: AccuracySettings) -> Iterator[str]:
         agreement, least = metrics.top1_agreement, gates.min_top1_agreement
         if is_exact and agreement is not None and least is not None and agreement < least:
             yield f"{name}: top-1 agreement {agreement:.1%} is below {least:.1%}"
-    task, metric, most = settings.task, verdict.task, settings.max_drop
-    if not settings.gates_on_labels:
-        return
-    if why := _why_no_drop(verdict, task):
-        yield f"`{task.gate}` could not be checked: {why}"
-    elif metric and most is not None and (drop := round(metric.reference - metric.candidate, 9)) > most:
-        yield f"{task.title} falls by {drop:.1%}, more than {most:.1%}"
+    yield from _unchecked_on_task(verdict, settings, None)
+    metric, most = verdict.task, settings.max_top1_drop
+    if settings.gates_on_labels and metric and most is not None and metric.drop > most:
+        yield f"top-1 accuracy falls by {metric.drop:.1%}, more than {most:.1%}"
+    checks = check_least(metric, settings.min_task)
+    checks += check_lost_boxes(verdict.lost_boxes, settings.max_lost_boxes)
+    if metric and settings.max_task_drop is not None:
+        checks.append(check_drop(metric, settings.max_task_drop))
+    yield from (check.failure for check in checks if check.margin < 0)
 
 
 def require_checked(
     verdict: Verdict, settings: AccuracySettings, defaults: DefaultGates, label_problem: str | None
 ) -> Verdict:
     """Fails the verdict if a gate that the user set had nothing to check. `settings` includes defaults."""
-    task, problem = settings.task, label_problem or verdict.label_problem
-    unchecked = [*_unchecked_on_values(verdict, settings, defaults)]
-    if settings.gates_on_labels and (why := problem or _why_no_drop(verdict, task)):
-        unchecked.append(f"`{task.gate}` could not be checked: {why}. Mend the labels, or remove the gate")
-    elif problem:
-        verdict = replace(verdict, notes=(*verdict.notes, f"{task.title} was not judged: {problem}"))
+    problem = label_problem or verdict.label_problem
+    on_task = [*_unchecked_on_task(verdict, settings, problem)]
+    unchecked = [*_unchecked_on_values(verdict, settings, defaults), *on_task]
+    if problem and not on_task:
+        verdict = replace(verdict, notes=(*verdict.notes, f"top-1 accuracy was not judged: {problem}"))
     return replace(verdict, passed=verdict.passed and not unchecked, failures=(*verdict.failures, *unchecked))
 
 
-def _why_no_drop(verdict: Verdict, task: Task) -> str | None:
-    if verdict.task is None:
-        return f"it needs {task.needs}"
-    return None if verdict.task.reference else "the FP32 model itself gets none of the labels right"
+def _unchecked_on_task(verdict: Verdict, settings: AccuracySettings, problem: str | None) -> Iterator[str]:
+    metric = verdict.task
+    if not (problem or (metric and metric.against == "labels")):
+        problem = "it needs labelled samples"
+    top1_problem = problem and problem + " and an output of class scores" * problem.startswith("it needs")
+    if metric and not (problem or metric.reference):
+        top1_problem = "the FP32 model itself gets none of the labels right"
+    mend = "Mend the labels, or remove the gate"
+    if settings.gates_on_labels and top1_problem:
+        yield f"`max_top1_drop` could not be checked: {top1_problem}. {mend}"
+    if settings.min_task is not None and problem:
+        yield f"`min_task` could not be checked: {problem}. {mend}"
+    if settings.max_task_drop is not None and metric is None and verdict.passed:
+        yield "`max_task_drop` could not be checked: it needs real samples. Give the model a `validation` set"
+    if settings.max_lost_boxes is not None and not (verdict.lost_boxes and verdict.lost_boxes.confident):
+        yield (
+            "`max_lost_boxes` could not be checked: the FP32 model has no box above `task.confidence` in the "
+            "validation photos. Use other photos, or remove the gate"
+        )
 
 
 def _unchecked_on_values(
     verdict: Verdict, settings: AccuracySettings, defaults: DefaultGates
 ) -> Iterator[str]:
     chosen = {name: getattr(settings, name) for name in Gates.model_fields}
-    if settings.min_snr_db == defaults.min_snr_db:
+    if settings.min_snr_db == defaults.min_snr_db and settings.max_task_drop is None:
         del chosen["min_snr_db"]
     if "min_top1_agreement" in settings.allow_for_chance:
         del chosen["min_top1_agreement"]

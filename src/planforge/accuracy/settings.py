@@ -6,11 +6,14 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from planforge.settings import AnyCase, LocalPath, Settings, also_written_as, short_for
-from planforge.tasks.table import TASKS, Task
+from planforge.functions.function import NamedFunction
+from planforge.settings import AnyCase, Settings, also_written_as, short_for
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Index = Annotated[int, Field(ge=0)]
+
+TASK_GATES = ("max_task_drop", "min_task", "max_lost_boxes")
+_DEFAULT_TASK_DROP = 0.01
 
 
 class DefaultGates(NamedTuple):
@@ -65,24 +68,6 @@ class ChannelGroup(Gates):
         return self
 
 
-class Function(Settings):
-    """A Python function that judges one sample of an output."""
-
-    file: LocalPath
-    """The file that defines it."""
-    name: str
-    """Its name there."""
-
-
-def _function(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    file, _, name = value.rpartition(":")
-    if not file or not name.isidentifier():
-        raise ValueError(f"{value!r} does not name a function; write it like checks.py:boxes_overlap")
-    return {"file": file, "name": name}
-
-
 _Group = Annotated[ChannelGroup, short_for("channels", ChannelGroup, int | str)]
 
 
@@ -95,7 +80,7 @@ class OutputSettings(Gates):
     """The axis that holds the channels. By default it follows from the shape."""
     unordered: bool | None = None
     """Whether rows may come in any order. By default, those that come from top-k or NMS may."""
-    function: Annotated[Function, also_written_as(Function | str, _function)] | None = None
+    function: NamedFunction | None = None
     """`file.py:name`, called with each sample's reference and candidate. It returns a bool or a score."""
     min_score: Annotated[float, Field(allow_inf_nan=False)] = 1.0
     """Least mean of what `function` returns, with True as 1."""
@@ -113,6 +98,12 @@ class OutputSettings(Gates):
 class AccuracySettings(Gates):
     """A variant's accuracy budget. Gates that are left out take the precision's defaults."""
 
+    max_task_drop: Share | None = None
+    """How far the task's metric may fall below the FP32 model's: 0.01, the default, is one point."""
+    min_task: Share | None = None
+    """The least that the task's metric may be on labelled data, from 0 to 1."""
+    max_lost_boxes: Share | None = None
+    """The share of the FP32 model's boxes above `task.confidence` that may be lost."""
     max_top1_drop: Share | None = None
     """With labelled data, how far top-1 accuracy may fall below the reference's: 0.01 is one point."""
     allow_for_chance: tuple[Literal["min_top1_agreement", "max_top1_drop"], ...] = ()
@@ -122,7 +113,7 @@ class AccuracySettings(Gates):
     fallback: Annotated[Literal["auto", "none"], AnyCase] = "auto"
     """`auto` moves layers to a higher precision until the budget is met."""
     headroom_db: Annotated[float, Field(ge=0, le=100)] | None = None
-    """How far inside the budget `fallback: auto` aims. Default: 1, and more for INT8 on few samples."""
+    """How far inside the budget `fallback: auto` aims. Default: 1, more on few samples, 3 with a task."""
 
     def with_defaults(self, defaults: DefaultGates) -> Self:
         snr_db, agreement, drop = defaults
@@ -131,24 +122,24 @@ class AccuracySettings(Gates):
         lenient = tuple(sorted({*self.allow_for_chance, *unset}))
         return self.over(Gates(min_snr_db=snr_db)).model_copy(update={**unset, "allow_for_chance": lenient})
 
+    def with_task_defaults(self) -> Self:
+        """A task's metric takes the place of the precision's default gates."""
+        limit = _DEFAULT_TASK_DROP if self.max_task_drop is None else self.max_task_drop
+        return self.model_copy(update={"max_task_drop": limit})
+
     def agrees_by_chance(self, output: OutputSettings) -> bool:
         """Whether an output's top-1 agreement allows for chance. A limit set on the output never does."""
         return output.min_top1_agreement is None and "min_top1_agreement" in self.allow_for_chance
 
     @property
-    def task(self) -> Task:
-        return TASKS["classify"]
-
-    @property
-    def max_drop(self) -> float | None:
-        """How far the task's metric may fall."""
-        limit: float | None = getattr(self, self.task.gate)
-        return limit
-
-    @property
     def gates_on_labels(self) -> bool:
-        """Whether the user, rather than a default, limits the drop in the task's metric."""
-        return self.max_drop is not None and self.task.gate not in self.allow_for_chance
+        """Whether the user, rather than a default, set `max_top1_drop`."""
+        return self.max_top1_drop is not None and "max_top1_drop" not in self.allow_for_chance
+
+    @property
+    def gates_on_values(self) -> bool:
+        """Whether any gate compares outputs element by element."""
+        return bool(self.outputs) or any(getattr(self, gate) is not None for gate in Gates.model_fields)
 
     def files(self) -> list[Path]:
         """The files of the user's functions. A change to one makes the verdict stale."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from planforge.tasks.table import TaskMetric
+from planforge.tasks.metric import LostBoxes, TaskMetric
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,16 @@ class Verdict:
     notes: tuple[str, ...] = ()
     label_problem: str | None = None
     """Why the labels do not fit the model."""
+    lost_boxes: LostBoxes | None = None
 
     def headline(self) -> dict[str, float | None]:
         """The figures for a row of a table."""
+        task = self.task
+        top1 = task if task and (task.name, task.against) == ("top-1", "labels") else None
         return {
             "cosine": self.cosine,
             "snr_db": self.snr_db,
             "top1_agreement": self.top1_agreement,
-            "top1": self.task.candidate if self.task else None,
-            "top1_drop": self.task.reference - self.task.candidate if self.task else None,
+            "top1": top1.candidate if top1 else None,
+            "top1_drop": top1.reference - top1.candidate if top1 else None,
         }

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,6 +24,7 @@ from planforge.datasets.listing import ONLY_FILE, Sample
 from planforge.datasets.loader import BrokenSample, Reader
 from planforge.datasets.settings import ImageSettings
 from planforge.datasets.sources import some_of
+from planforge.runtime.decoding.placement import place
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import LFS_POINTER
 from planforge.runtime.samples import Feed, Normalisation
@@ -68,6 +69,7 @@ class PictureReader(Reader):
         }
         self.normalisations = {name: each.normalisation for name, each in self._preprocessors.items()}
         self._deep: dict[str, str] = {}
+        self._sizes: dict[str, tuple[int, int]] = {}
 
     def read(self, sample: Sample) -> Feed:
         only, arrays = sample.files.get(ONLY_FILE), {}
@@ -77,6 +79,7 @@ class PictureReader(Reader):
             except BrokenSample as why:
                 raise BrokenSample(why if only else f"for {name}, {why}") from None
             arrays[name] = preprocessor.fitted(picture)
+            self._sizes.setdefault(sample.name, picture.shape[:2])
             is_rescaled = picture.dtype == np.uint16 and preprocessor.settings.scale == 255
             if picture.dtype != np.uint8 and not is_rescaled:
                 self._deep[sample.name] = f"{picture.min():g} to {picture.max():g}"
@@ -84,6 +87,9 @@ class PictureReader(Reader):
             size = picture.shape[1::-1] if each.value == "image_size" else picture.shape[:2]
             arrays[each.name] = np.array(size, each.dtype, ndmin=len(each.range.opt))
         return arrays
+
+    def as_read(self, sample: Sample) -> Sample:
+        return replace(sample, size=self._sizes[sample.name])
 
     def warnings(self, total: int) -> Iterator[str]:
         if self._deep:
@@ -141,17 +147,13 @@ class Preprocessor:
         return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB) if self.settings.color == "rgb" else bgr
 
     def _resized(self, picture: Picture, width: int, height: int) -> Picture:
-        rows, columns = picture.shape[:2]
-        if self.settings.resize == "crop":
-            zoom = max(width / columns, height / rows) / self.settings.crop_fraction
-            picture = picture[_middle(rows, height / zoom), _middle(columns, width / zoom)]
-        if self.settings.resize == "letterbox":
-            zoom = min(width / columns, height / rows)
-            canvas = np.full((height, width, 3), self.settings.pad, picture.dtype)
-            window = canvas[_middle(height, rows * zoom), _middle(width, columns * zoom)]
-            window[:] = self._stretched(picture, window.shape[1], window.shape[0])
-            return canvas
-        return self._stretched(picture, width, height)
+        placed = place(self.settings.resize, picture.shape[:2], (height, width), self.settings.crop_fraction)
+        if not self.settings.resize.startswith("letterbox"):
+            return self._stretched(picture[placed.source], width, height)
+        canvas = np.full((height, width, 3), self.settings.pad, picture.dtype)
+        window = canvas[placed.target]
+        window[:] = self._stretched(picture, window.shape[1], window.shape[0])
+        return canvas
 
     def _stretched(self, picture: Picture, width: int, height: int) -> Picture:
         interpolation = _INTERPOLATIONS[self.settings.interpolation]
@@ -212,12 +214,6 @@ def _header(data: bytes) -> Image.Image | None:
     if header.format == "JPEG" and data.rfind(_END_OF_JPEG) < file.tell():
         raise BrokenSample(_DAMAGED)
     return header
-
-
-def _middle(whole: int, part: float) -> slice:
-    length = min(max(round(part), 1), whole)
-    start = (whole - length) // 2
-    return slice(start, start + length)
 
 
 def _normalisation(target: Input, axis: int, settings: ImageSettings) -> Normalisation:

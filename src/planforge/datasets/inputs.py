@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -50,6 +51,11 @@ class Input:
             return None
         return next((axis for axis in (-3, -1) if self.range.opt[axis] in (1, 3)), None)
 
+    def picture_size(self, shape: Shape) -> tuple[int, int]:
+        """The height and width of the pictures in an array for this input."""
+        height, width = shape[-2:] if self.channel_axis == -3 else shape[-3:-1]
+        return height, width
+
     @property
     def role(self) -> Role:
         """What it seems to hold, by its type, shape and name."""
@@ -76,6 +82,17 @@ class Input:
     def __str__(self) -> str:
         least, most = list(self.range.min), list(self.range.max)
         return f"input {self.name!r} ({self.dtype}, {least if least == most else f'{least} to {most}'})"
+
+
+def picture_input(inputs: Sequence[Input], task: str) -> Input:
+    """The input whose picture a task's outputs refer to: the first that takes one."""
+    for each in inputs:
+        if each.value is None and each.channel_axis is not None:
+            return each
+    raise InputError(
+        f"the task {task} needs an input that takes pictures, as NCHW or NHWC with 1 or 3 channels, but the "
+        f"model has {', '.join(map(str, inputs))}; correct `task`"
+    )
 
 
 def require_holdable(name: str, shape: Shape) -> None:

@@ -5,11 +5,12 @@ Every `planforge build` lists its datasets, so paths stay strings: pathlib would
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 from planforge.datasets.formats import PICTURES, SampleFormat, format_of
+from planforge.datasets.labels.data_yaml import read_data_yaml
 from planforge.datasets.settings import DatasetSettings
 from planforge.datasets.sources import SampleSource, read_source, some_of
 from planforge.runtime.errors import InputError
@@ -32,6 +33,8 @@ class Sample:
     """Its index in a file that stacks many samples."""
     label_problem: str | None = None
     """What is wrong with the labels of its dataset as a whole."""
+    size: tuple[int, int] | None = field(default=None, compare=False)
+    """A picture's own height and width, once it has been read."""
 
     @property
     def format(self) -> SampleFormat:
@@ -71,12 +74,22 @@ def hold_out(samples: Sequence[Item]) -> tuple[tuple[Item, ...], tuple[Item, ...
     )
 
 
-def _picked(settings: DatasetSettings) -> Iterator[Sample]:
+def sources_of(settings: DatasetSettings) -> dict[str, SampleSource]:
+    """All of a dataset's files, by input name or under `ONLY_FILE`."""
+    if path := settings.data_yaml:
+        return {ONLY_FILE: SampleSource(path, read_data_yaml(path, settings.split).pictures, listed=True)}
     paths = {ONLY_FILE: settings.path} if isinstance(settings.path, Path) else settings.path
-    sources = {key: read_source(path) for key, path in sorted(paths.items())}
+    return {key: read_source(path) for key, path in sorted(paths.items())}
+
+
+def _picked(settings: DatasetSettings) -> Iterator[Sample]:
+    sources = sources_of(settings)
     first_key, first = next(iter(sources.items()))
     files = {ONLY_FILE: first.files} if first_key == ONLY_FILE else _paired(sources)
-    classes, problem = _class_indices(first, settings.classes), first.label_problem
+    by_layout = not (settings.labels or settings.data_yaml)
+    classes, problem = (
+        (_class_indices(first, settings.classes), first.label_problem) if by_layout else ({}, None)
+    )
     for name in spread(sorted(files[first_key]), settings.samples):
         label = first.label_of(name) if classes else None
         chosen = {key: _existing(found[name], sources[key]) for key, found in files.items()}

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -54,6 +54,10 @@ class Reader(ABC):
     def read(self, sample: Sample) -> Feed:
         """Called on several threads at once. A sample is skipped if this raises `BrokenSample`."""
 
+    def as_read(self, sample: Sample) -> Sample:
+        """The sample, with what `read` found out about it that a task needs."""
+        return sample
+
     def warnings(self, total: int) -> Iterable[str]:
         """About the samples that were read so far, out of `total`."""
         return ()
@@ -72,6 +76,7 @@ class Loader:
         self.skipped: dict[str, str] = {}
         """Why each broken sample was left out, by name."""
         self.feed_samples: list[FeedSamples] = []
+        self._seen: list[FeedSamples] = []
         self._reader = samples[0].format.reader(self.inputs, samples[0])
 
     def __len__(self) -> int:
@@ -90,8 +95,13 @@ class Loader:
 
     def pack(self, path: Path) -> int:
         """Write a sample file that reads back as exactly these feeds, and return their count."""
+        return write_samples(path, map(self._packed, self._batches(self._read)))
+
+    def pack_in_parts(self, path: Path, feeds: int) -> Iterator[list[FeedSamples]]:
+        """Write the next so many feeds to `path`, and yield their samples, until all are done."""
         batches = self._batches(self._read)
-        return write_samples(path, ({**batch.arrays, **self._pixels(batch)} for batch in batches))
+        while count := write_samples(path, map(self._packed, islice(batches, feeds))):
+            yield self._seen[-count:]
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -99,15 +109,18 @@ class Loader:
         skipped = [f"skipped {len(self.skipped)} of {total} samples: {self._skipped_in_words()}"]
         return (*(skipped if self.skipped else ()), *self._reader.warnings(total))
 
-    def _pixels(self, batch: Batch) -> dict[str, Pixels]:
-        return {name: Pixels(batch.arrays[name], each) for name, each in self._reader.normalisations.items()}
+    def _packed(self, batch: Batch) -> dict[str, np.ndarray | Pixels]:
+        pixels = {
+            name: Pixels(batch.arrays[name], each) for name, each in self._reader.normalisations.items()
+        }
+        return {**batch.arrays, **pixels}
 
     def _skipped_in_words(self) -> str:
         return some_of((f"{name} ({why})" for name, why in self.skipped.items()), 10)
 
     def _batches(self, read: Callable[[Sample], list[Batch]]) -> Iterator[Batch]:
         pieces = map_in_order(read, self.samples, min(usable_cores(), _MOST_THREADS))
-        found = []
+        found = self._seen = []
         for batch in gather(chain.from_iterable(pieces), self.inputs):
             found.append(batch.samples)
             yield self._with_constants(batch)
@@ -140,7 +153,7 @@ class Loader:
             self.skipped[sample.name] = str(why)
             return []
         try:
-            return into_rows(arrays, self.inputs, sample)
+            return into_rows(arrays, self.inputs, self._reader.as_read(sample))
         except InputError as error:
             raise InputError(f"sample {sample.name}: {error}") from None
 

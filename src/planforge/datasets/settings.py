@@ -1,6 +1,7 @@
 """The project file's `datasets` entries, and the `image` section of a model's input."""
 
-from typing import Annotated, Any, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -10,7 +11,7 @@ _SPELLINGS = {"grey": "gray", "center_crop": "crop", "centre_crop": "crop"}
 
 
 def _respelled(value: Any) -> Any:
-    return _SPELLINGS.get(value.replace("-", "_"), value) if isinstance(value, str) else value
+    return _SPELLINGS.get(plain := value.replace("-", "_"), plain) if isinstance(value, str) else value
 
 
 _AnySpelling = BeforeValidator(_respelled)
@@ -22,11 +23,30 @@ class DatasetSettings(Settings):
     """Samples to calibrate or validate on: images, .npy files, or .npz files keyed by input name."""
 
     path: LocalPath | Annotated[dict[str, LocalPath], Field(min_length=1)]
-    """A folder, a text file that lists one file per line, or one of those per input, paired by file stem."""
+    """A folder, a list file or a data.yaml. Or a folder or list per input, paired by file stem."""
     samples: Count = 500
     """The most samples to use. They are spread evenly across the whole dataset."""
     classes: tuple[str, ...] | None = None
     """The class folders in the order of the model's outputs. The default is all of them, sorted by name."""
+    labels: LocalPath | None = None
+    """A COCO JSON file, or a folder with a YOLO .txt file or a mask for each picture."""
+    split: str = "val"
+    """The split to use, if `path` is an Ultralytics data.yaml."""
+
+    @property
+    def data_yaml(self) -> Path | None:
+        is_yaml = isinstance(self.path, Path) and self.path.suffix.lower() in (".yaml", ".yml")
+        return cast(Path, self.path) if is_yaml else None
+
+    @model_validator(mode="after")
+    def _has_one_kind_of_labels(self) -> Self:
+        if "split" in self.model_fields_set and not self.data_yaml:
+            raise ValueError("`split` chooses from a data.yaml; name one as the `path`, or remove `split`")
+        if self.labels and self.data_yaml:
+            raise ValueError("a data.yaml brings its own labels; remove `labels`")
+        if self.classes and (self.labels or self.data_yaml):
+            raise ValueError("a dataset's `classes` are folders; a model's go under its `task`")
+        return self
 
 
 class ImageSettings(Settings):
@@ -34,8 +54,10 @@ class ImageSettings(Settings):
 
     color: Annotated[Literal["rgb", "bgr", "gray"], _AnySpelling, AnyCase] = "rgb"
     """The order of the channels. An input with one channel is always gray."""
-    resize: Annotated[Literal["stretch", "letterbox", "crop"], _AnySpelling, AnyCase] = "stretch"
-    """Stretch to the input's size, fit inside it between two borders, or cut it from the centre."""
+    resize: Annotated[
+        Literal["stretch", "letterbox", "letterbox_top_left", "crop"], _AnySpelling, AnyCase
+    ] = "stretch"
+    """Stretch to the input's size, fit inside it in its centre or top left corner, or cut the centre out."""
     interpolation: Annotated[Literal["linear", "area", "cubic", "nearest"], AnyCase] = "linear"
     """OpenCV's resampling filter."""
     pad: Annotated[int, Field(ge=0, le=255)] = 114

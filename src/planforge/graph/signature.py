@@ -3,7 +3,7 @@
 The planner imports this module, so it must import neither NumPy nor ONNX.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import CustomOp, Device, TensorSpec
@@ -36,6 +36,8 @@ class Signature:
     """Patterns in the graph that some TensorRT version or precision mishandles; see passes/quirks.py."""
     scaled_inputs: tuple[str, ...] = ()
     """The inputs that the graph itself divides by 255."""
+    metadata: dict[str, str] = field(kw_only=True)
+    """What its exporter wrote into it, such as the names of its classes."""
 
 
 def require_buildable(signature: Signature, device: Device, has_plugins: bool) -> None:

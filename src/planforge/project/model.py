@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from planforge.accuracy.settings import AccuracySettings
+from planforge.accuracy.settings import TASK_GATES, AccuracySettings
 from planforge.calibration.cache import Method
 from planforge.datasets.inputs import ImageSize
 from planforge.datasets.settings import ImageSettings
@@ -32,7 +32,9 @@ from planforge.settings import (
     TargetName,
     also_written_as,
     require_among,
+    short_for,
 )
+from planforge.tasks.settings import TaskSettings
 
 Percentile = Annotated[float, Field(gt=50, le=100)]
 
@@ -270,6 +272,8 @@ def _named_precisions(variants: Any) -> Any:
 class Model(Budget, Shapes):
     onnx: LocalPath
     """The model. Its external data lies beside it."""
+    task: Annotated[TaskSettings, short_for("type", TaskSettings)] | None = None
+    """What it is for. Its engines are then judged by that task's metric, and not by decibels."""
     targets: Annotated[tuple[TargetName, ...], Field(min_length=1), OneOrMore] | None = None
     """Where to build it. Default: on all targets."""
     calibration: CalibrationSettings | None = None
@@ -295,3 +299,17 @@ class Model(Budget, Shapes):
                 for name in override.variants or ():
                     require_among(name, info.data["variants"], "variant")
         return overrides
+
+    @model_validator(mode="after")
+    def _gates_fit_the_task(self) -> Self:
+        kind = self.task.type if self.task else None
+        budgets: list[Budget] = [self, *self.variants.values(), *self.overrides.values()]
+        for budget in budgets:
+            gates = {gate for gate, limit in budget.accuracy if limit is not None}
+            if not kind and (idle := sorted(gates.intersection(TASK_GATES))):
+                raise ValueError(f"`{idle[0]}` needs the model's `task`; add one, such as `task: detect`")
+            if "max_lost_boxes" in gates and kind != "detect":
+                raise ValueError(f"`max_lost_boxes` applies to detect, not to {kind}; remove it")
+            if "max_top1_drop" in gates and kind not in (None, "classify"):
+                raise ValueError(f"`max_top1_drop` applies to classify, not to {kind}; use `max_task_drop`")
+        return self

@@ -23,9 +23,13 @@ class EngineSpec:
     target: str
     settings: Variant
     shapes: Shapes
+    by_task: bool = False
+    """Whether it is judged by a task's metric, which takes both a `task` and real samples."""
 
     @property
     def accuracy(self) -> AccuracySettings:
+        if self.by_task:
+            return self.settings.accuracy.with_task_defaults()
         return self.settings.accuracy.with_defaults(FORMATS[self.settings.precision].gates)
 
     def __str__(self) -> str:
@@ -72,9 +76,12 @@ def tuning_on(project: Project, model: str, target: str, variant: Variant | None
 
 
 def engine_spec(project: Project, model: str, variant: str, target: str) -> EngineSpec:
-    own = project.models[model].variants[variant]
+    section = project.models[model]
+    own = section.variants[variant]
     settings = own.model_copy(update=dict(tuning_on(project, model, target, own)))
-    return EngineSpec(model, variant, target, settings, shapes_on(project, model, target))
+    has_samples = section.validation or (section.calibration and section.calibration.dataset)
+    by_task = bool(section.task and has_samples)
+    return EngineSpec(model, variant, target, settings, shapes_on(project, model, target), by_task)
 
 
 def engine_specs(project: Project, scope: Scope = EVERYTHING) -> list[EngineSpec]:

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
-from planforge.datasets.sources import read_source
+from planforge.datasets.listing import sources_of
+from planforge.datasets.settings import DatasetSettings
 from planforge.project.schema import Project
 from planforge.runtime.errors import InputError
 from planforge.steps.core.step import Step
@@ -23,7 +25,8 @@ class Settling:
         for step in steps:
             found = self._changed_lately(file.path for file in step.files.values())
             for selection in step.datasets.values():
-                found = found or self._in_dataset(selection.dataset, selection.files)
+                picked = [*selection.files, *(file.path for file in selection.label_files.values())]
+                found = found or self._in_dataset(selection.dataset, picked)
             if found:
                 return found
         return self._changed_lately([str(self._project.path)])
@@ -33,7 +36,7 @@ class Settling:
             # Check all files, since a new one changes the selection. Expected outputs are not a dataset.
             settings = self._project.datasets.get(name)
             try:
-                paths = _everything_in(settings.path) if settings else picked
+                paths = chain(_everything_in(settings), picked) if settings else picked
                 self._datasets[name] = self._changed_lately(paths)
             except InputError:
                 self._datasets[name] = f"dataset {name}"
@@ -50,11 +53,10 @@ class Settling:
         return None
 
 
-def _everything_in(roots: Path | dict[str, Path]) -> Iterator[str]:
+def _everything_in(settings: DatasetSettings) -> Iterator[str]:
     """A dataset's folders, then its files, so that a copy in progress is found with few stats."""
-    for root in roots.values() if isinstance(roots, dict) else [roots]:
-        source = read_source(root)
-        yield str(root)
+    for source in sources_of(settings).values():
+        yield str(root := source.path)
         if not source.listed:
             leaves = {name.rpartition("/")[0] for name in source.files} | source.folders
             folders = {folder for leaf in leaves for folder in (Path(leaf), *Path(leaf).parents)}

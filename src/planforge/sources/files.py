@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from planforge import __version__
 from planforge.datasets.formats import PICTURES, format_of, rows_in
 from planforge.datasets.inputs import Input
+from planforge.datasets.labels.files import LabelFiles, find_labels
 from planforge.datasets.listing import ONLY_FILE, Sample, hold_out, list_samples, spread
 from planforge.graph.signature import Signature
 from planforge.project.schema import Project
@@ -43,12 +44,17 @@ class Selection:
     files: dict[str, HashedFile]
     """By path."""
     labelled: bool = False
+    labels: LabelFiles | None = None
+    label_files: dict[str, HashedFile] = field(default_factory=dict)
+    """By their names in `labels`."""
 
     @cached_property
     def listing(self) -> Listing:
         """The record that lineage keeps: each sample's name, class and digests."""
+        labels = {name: file.sha256 for name, file in self.label_files.items()}
         return {
             "dataset": self.dataset,
+            **({"labels": labels} if labels else {}),
             "samples": [
                 {
                     "name": sample.name,
@@ -87,7 +93,9 @@ class Selection:
 
 
 def contents_digest(listing: Listing) -> str:
-    """A digest that names and order play no part in."""
+    """A digest that order plays no part in. Nor do names, unless label files refer to them."""
+    if "labels" in listing:
+        return digest_of([listing["samples"], listing["labels"]])
     return digest_of(sorted(f"{sample['class']} {_contents(sample)}" for sample in listing["samples"]))
 
 
@@ -202,7 +210,18 @@ class Sources:
             ]
             samples = spread(rows, self._project.datasets[name].samples)
         kept, held_out = hold_out(samples)
-        return whole._with({"all": samples, "kept": kept, "held_out": held_out}[part], labelled)
+        chosen = whole._with({"all": samples, "kept": kept, "held_out": held_out}[part], labelled)
+        return self._with_labels(chosen) if labelled and chosen.samples else chosen
+
+    def _with_labels(self, selection: Selection) -> Selection:
+        name = selection.dataset
+        try:
+            labels = find_labels(self._project.datasets[name], [each.name for each in selection.samples])
+        except InputError as error:
+            raise InputError(f"dataset {name}: {error}") from None
+        paths = labels.by_name if labels else {}
+        files = {key: self.file(path, f"in dataset {name}, the label file") for key, path in paths.items()}
+        return replace(selection, labels=labels, label_files=files)
 
     def _array_shapes(self, selection: Selection) -> list[dict[str, Shape]]:
         """Of each sample, by the name of the array."""

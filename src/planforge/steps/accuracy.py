@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Literal, Self
 
+from pydantic import BaseModel
+
 from planforge.accuracy.settings import AccuracySettings
 from planforge.accuracy.verdict import Verdict
 from planforge.datasets.settings import ImageSettings
-from planforge.runtime.messages import (
-    Profile,
-)
+from planforge.runtime.messages import Profile
 from planforge.sources.files import Selection
 from planforge.steps.core import revisions
 from planforge.steps.core.context import StepContext, StepResult
@@ -17,12 +17,15 @@ from planforge.steps.core.keys import keyed
 from planforge.steps.core.plans import Data
 from planforge.steps.core.records import AccuracyBudget, CheckFacts
 from planforge.steps.core.step import REFERENCE_VARIANT, Asset, AssetKey, Step, VariantStep, dataset_asset
+from planforge.steps.core.tasks import require_fitting_labels, require_known_head
 from planforge.steps.engine import EngineRunConfig, EngineStep
 from planforge.steps.prepare import PrepareStep
 from planforge.store.documents import typed
 from planforge.store.hashes import HashedFile
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
+from planforge.tasks.metric import Against
+from planforge.tasks.table import BY_METRIC
 
 Reference = Literal["onnx", "fp32_engine", "supplied"]
 
@@ -36,12 +39,46 @@ class AccuracyConfig(EngineRunConfig, frozen=True):
     label_problem: str | None = None
 
 
+class TaskFacts(BaseModel, frozen=True, defer_build=True):
+    """The task's metric, from 0 to 1. Against the reference it is an estimate, and only `drop` counts."""
+
+    metric: str
+    against: Against
+    reference: float
+    value: float
+    drop: float
+    interval: tuple[float, float] | None
+    samples: int
+    lost_boxes: float | None = None
+    """The share of the FP32 model's confident boxes that the engine lacks."""
+
+    @classmethod
+    def of(cls, verdict: Verdict) -> Self | None:
+        if not (found := verdict.task):
+            return None
+        return cls(
+            metric=next(task.metric for task in BY_METRIC.values() if task.title == found.name),
+            against=found.against,
+            reference=found.reference,
+            value=found.candidate,
+            drop=found.drop,
+            interval=found.interval,
+            samples=found.samples,
+            lost_boxes=verdict.lost_boxes.share if verdict.lost_boxes else None,
+        )
+
+    @property
+    def title(self) -> str:
+        return BY_METRIC[self.metric].title
+
+
 class AccuracyFacts(CheckFacts, frozen=True):
     """Its fields are `accuracy` in the JSON of `status`, `convert` and a release."""
 
     basis: Literal["measured", "simulated"] | None
     data: Data | None
     reference: Reference | None
+    task: TaskFacts | None = None
     samples: int | None = None
     cosine: float | None = None
     snr_db: float | None = None
@@ -82,7 +119,10 @@ class AccuracyStep(VariantStep):
         return dataset_asset(validation.dataset if validation else self.model.calibration_dataset)
 
     def check(self) -> None:
-        _ = self.datasets, self.files
+        _ = self.files
+        require_fitting_labels(self.model.task, self.datasets.get("validation"))
+        if self.model.task:
+            require_known_head(self.model.task, self.model.signature, self.plan.layout.inputs)
 
     def notes(self) -> Iterator[str]:
         calibration, validation = self.model.calibration_data(), self.datasets.get("validation")
@@ -92,6 +132,11 @@ class AccuracyStep(VariantStep):
                 yield f"input {each.name!r} has no `image` section, so this assumes {ImageSettings()}"
             if each.name in self.model.signature.scaled_inputs and (each.image or ImageSettings()).scale > 1:
                 yield f"the graph itself divides input {each.name!r} by 255, so it likely wants `scale: 1`"
+        if self.model.task and not validation:
+            yield (
+                "there are no samples to score the task on, so this is judged by decibels on generated "
+                "inputs; give the model `validation: {dataset: NAME}`"
+            )
         is_calibrated = self.plan.settings.precision != "fp32"
         if (
             calibration
@@ -110,6 +155,7 @@ class AccuracyStep(VariantStep):
         plan, (data, samples) = self.plan, self.model.validation_data()
         inputs = plan.layout.inputs
         gated = plan.budget.accuracy.gates_on_labels and not (samples and samples.has_sound_labels)
+        classifies = not plan.budget.task or plan.budget.task.type == "classify"
         revised = (
             revisions.of_samples(self.model.sources, samples, inputs)
             if samples
@@ -118,7 +164,7 @@ class AccuracyStep(VariantStep):
         return AccuracyConfig(
             **plan.on_device,
             revisions=(*revised, *["labels"] * gated),
-            label_problem=samples.samples[0].label_problem if samples else None,
+            label_problem=samples.samples[0].label_problem if samples and classifies else None,
             dla_core=plan.settings.dla_core,
             profiles=plan.layout.profiles,
             budget=plan.budget,

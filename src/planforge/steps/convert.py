@@ -23,6 +23,7 @@ from planforge.steps.core.step import (
     dataset_asset,
     with_ancestors,
 )
+from planforge.steps.core.tasks import require_fitting_labels
 from planforge.steps.prepare import PrepareStep
 from planforge.steps.statistics import StatisticsStep, require_shared_values
 from planforge.store.documents import typed
@@ -83,6 +84,8 @@ class ConvertStep(VariantStep):
         if self.plan.settings.dla_core is not None:
             _require_static(profiles)
         self.model.calibration_data()
+        if self.model.section.task:
+            require_fitting_labels(self.model.section.task, self.datasets.get("calibration"))
         if "ranges" in (needs := self.depends_on()) and not self.model.calibrates_on_target:
             needs["ranges"].planned()
             self._require_shared_values()
@@ -114,7 +117,7 @@ class ConvertStep(VariantStep):
             fp16=settings.fp16,
             dla=settings.dla_core is not None,
             keep_fp32=settings.keep_fp32,
-            search=self.plan.budget if self._searches else None,
+            search=self.plan.search_budget if self._searches else None,
             typing=self._typing or (settings.typing if len(self.typings) > 1 else "auto"),
         )
 
@@ -124,7 +127,7 @@ class ConvertStep(VariantStep):
 
     @cached_property
     def datasets(self) -> Mapping[str, Selection]:
-        data = self.model.calibration_data() if self._searches else None
+        data = self.model.calibration_data(labelled=bool(self.model.section.task)) if self._searches else None
         return {"calibration": data} if data else {}
 
     def run(self, context: StepContext) -> StepResult:

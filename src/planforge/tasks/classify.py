@@ -1,56 +1,102 @@
 """Classification: a sample's label is a class index, and the metric is top-1 accuracy."""
 
-import math
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from planforge.datasets.listing import FeedSamples
-from planforge.runtime.samples import Feed
-from planforge.tasks.table import Evaluation, Evaluator, TaskMetric
+from planforge.datasets.listing import Sample
+from planforge.runtime.errors import InputError
+from planforge.tasks.counts import are_probabilities, probabilities
+from planforge.tasks.evaluator import Comparison, Evaluator, bootstrap
+from planforge.tasks.metric import Against, ClassScore, TaskMetric
 
 
-class Top1Accuracy(Evaluator):
-    def __init__(self) -> None:
-        self._classes: int | None = None
-        self._rows: list[tuple[int, int, int]] = []
-        """The label, the reference's class and the candidate's."""
+@dataclass(frozen=True)
+class Picks:
+    """Pairs hold the reference's figure, then the candidate's."""
 
-    def add(self, reference: Feed, candidate: Feed, samples: FeedSamples) -> None:
+    label: int | None
+    picks: tuple[int, int]
+    odds: tuple[float, float]
+    """The reference's probability of each pick."""
+    distortion: float
+    classes: int | None
+
+
+class Classification(Evaluator[Picks]):
+    def read(self, comparison: Comparison) -> list[Picks]:
         """Reads the first output with a score per class, or else the first with a class per row."""
-        names = [name for name, array in reference.items() if _is_scores(array)]
-        names += [name for name, array in reference.items() if _is_class(array)]
-        if not names or np.shape(candidate.get(names[0], ())) != reference[names[0]].shape:
-            return
-        picks = (_picks(side[names[0]]) for side in (reference, candidate))
-        for sample, expected, found in zip(samples, *picks, strict=False):
-            if sample and sample.class_index is not None:
-                self._rows.append((sample.class_index, expected, found))
-                if _is_scores(scores := reference[names[0]]):
-                    self._classes = scores[0].size
+        names = [name for name, array in comparison.reference.items() if _is_scores(array)]
+        names += [name for name, array in comparison.reference.items() if _is_class(array)]
+        self.outputs = tuple(names[:1])
+        if not names or np.shape(comparison.candidate[names[0]]) != comparison.reference[names[0]].shape:
+            return []
+        sides = (comparison.reference[names[0]], comparison.candidate[names[0]])
+        rows = zip(comparison.samples, *(side.reshape(len(side), -1) for side in sides), strict=False)
+        return [self._picks(sample.class_index, *pair) for sample, *pair in rows if sample]
 
-    def result(self) -> Evaluation:
-        if not self._rows:
-            return Evaluation()
-        labels, reference, candidate = np.array(self._rows).T
-        if problem := self._label_problem(labels, reference):
-            return Evaluation(label_problem=problem)
-        before, after = reference == labels, candidate == labels
-        # McNemar's test: rows that change between right and wrong at random cancel out but for this many.
-        chance = math.floor(2 * math.sqrt(np.count_nonzero(before != after)))
-        metric = TaskMetric("top-1", float(before.mean()), float(after.mean()), len(labels))
-        return Evaluation(metric, chance / len(labels))
+    def label_of(self, sample: Sample) -> int | None:
+        return sample.class_index
 
-    def _label_problem(self, labels: np.ndarray, reference: np.ndarray) -> str | None:
-        if self._classes and labels.max() >= self._classes:
-            return f"the labels go up to {labels.max()}, but the model's classes are 0 to {self._classes - 1}"
-        offsets = Counter((labels - reference).tolist())
+    def measured(self, records: Sequence[Picks], explain: bool) -> TaskMetric | None:
+        labelled = [each for each in records if each.label is not None]
+        if not labelled or self.label_problem(records):
+            return None
+        labels = np.array([each.label for each in labelled])
+        right = np.array([each.picks for each in labelled]) == labels[:, None]
+        by_class = []
+        for label, count in sorted(Counter(labels.tolist()).items()) if explain else ():
+            before, after = right[labels == label].mean(axis=0).tolist()
+            by_class.append(ClassScore(self.class_name(label), before, after, count))
+        return replace(self._metric(right.astype(float), "labels", explain), by_class=tuple(by_class))
+
+    def estimated(self, records: Sequence[Picks], explain: bool) -> TaskMetric | None:
+        return (
+            self._metric(np.array([each.odds for each in records]), "reference", explain) if records else None
+        )
+
+    def distortion(self, records: Sequence[Picks]) -> float:
+        return float(np.mean([each.distortion for each in records]))
+
+    def label_problem(self, records: Sequence[Picks]) -> str | None:
+        rows = [(each.label, each.picks[0]) for each in records if each.label is not None]
+        if rows and (classes := records[0].classes) and (last := max(rows)[0]) >= classes:
+            return f"the labels go up to {last}, but the model's classes are 0 to {classes - 1}"
+        offsets = Counter(label - pick for label, pick in rows)
         for offset, side in ((1, "above"), (-1, "below")):
-            if offsets[offset] > max(len(labels) / 2, 2 * offsets[0], 2):
+            if offsets[offset] > max(len(rows) / 2, 2 * offsets[0], 2):
                 return (
                     f"most labels are one {side} the FP32 model's answer, so they count from another number"
                 )
         return None
+
+    def _picks(self, label: int | None, reference: np.ndarray, candidate: np.ndarray) -> Picks:
+        if reference.dtype.kind != "f":
+            agree = float(reference[0] == candidate[0])
+            return Picks(label, (int(reference[0]), int(candidate[0])), (1.0, agree), 1 - agree, None)
+        if (named := self.setup.settings.class_count) not in (None, len(reference)):
+            raise InputError(
+                f"the task has {named} `classes`, but output {self.outputs[0]!r} scores {len(reference)}; "
+                "correct them"
+            )
+        before, after = probabilities(np.stack([reference, candidate]), are_probabilities(reference))
+        first, second = int(reference.argmax()), int(candidate.argmax())
+        odds = float(before[first]), float(before[second])
+        return Picks(label, (first, second), odds, float(np.square(before - after).sum()), len(reference))
+
+    def _metric(self, right: np.ndarray, against: Against, explain: bool) -> TaskMetric:
+        """`right` is [samples, 2]: how likely each side's pick is to be right."""
+        count, lost = len(right), right[:, 0] - right[:, 1]
+        interval = bootstrap(count, lambda weights: lost @ weights / count) if explain else None
+        reference, candidate = right.mean(axis=0).tolist()
+        return TaskMetric(self.task.title, reference, candidate, count, against, interval)
+
+
+def changed_answers(records: Sequence[Picks]) -> int:
+    """How many samples one side gets right and the other wrong."""
+    return sum((each.picks[0] == each.label) != (each.picks[1] == each.label) for each in records)
 
 
 def _is_scores(array: np.ndarray) -> bool:
@@ -61,8 +107,3 @@ def _is_scores(array: np.ndarray) -> bool:
 
 def _is_class(array: np.ndarray) -> bool:
     return array.dtype.kind in "iu" and array.ndim > 0 and array.size == len(array)
-
-
-def _picks(array: np.ndarray) -> list[int]:
-    picks = array.reshape(len(array), -1).argmax(axis=1) if array.dtype.kind == "f" else array.ravel()
-    return list(picks.tolist())

@@ -5,11 +5,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from planforge.datasets.labels.boxes import Box, BoxLabels
+from planforge.datasets.labels.folders import by_stem, names_file, unmatched
 from planforge.datasets.labels.text import read_text
-from planforge.datasets.sources import some_of
 from planforge.runtime.errors import InputError
 
-_NAMES_FILE = "classes.txt"  # as LabelImg and Label Studio write it
 _OVERHANG = 0.01  # Ultralytics allows as much
 _EXPECTED = "write `class cx cy w h` or `class x1 y1 x2 y2 x3 y3 ...`, separated by spaces"
 
@@ -18,22 +17,10 @@ def read_yolo(folder: Path, pictures: Iterable[str]) -> BoxLabels:
     """The labels of `pictures`, which are paths within their dataset, from a folder of the same layout."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder; name the one with a .txt file for each picture")
-    present = {
-        name.with_suffix("").as_posix(): str(folder / name)
-        for name in (file.relative_to(folder) for file in folder.rglob("*.[tT][xX][tT]"))
-        if not name.name.startswith(".") and name.name != _NAMES_FILE
-    }
-    files = {picture: present.get(picture.rpartition(".")[0]) for picture in pictures}
-    unused = sorted(set(present.values()) - set(files.values()))
+    files, unused = by_stem(folder, pictures, (".txt",))
     if not any(files.values()):
-        found = some_of(Path(file).name for file in unused) or "no .txt file"
-        raise InputError(
-            f"{folder} labels none of the pictures: it has {found}, "
-            f"and the dataset has {some_of(files)}. Each picture's labels go by its name and subfolder"
-        )
-    listed = next(
-        (file for file in (folder / _NAMES_FILE, folder.parent / _NAMES_FILE) if file.is_file()), None
-    )
+        raise unmatched(folder, unused, files)
+    listed = names_file(folder)
     names = dict(enumerate(map(str.strip, read_text(listed).strip().splitlines()))) if listed else {}
     return BoxLabels(folder, read_boxes(files, names), names, normalised=True, sizes={}, unused=tuple(unused))
 

@@ -59,6 +59,7 @@ def signature_of(model: ir.Model, external_files: tuple[str, ...] = ()) -> Signa
         foldable=_foldable(model),
         quirks=find_quirks(model),
         scaled_inputs=tuple(value.name or "" for value in model.graph.inputs if _is_scaled(value)),
+        metadata=dict(model.metadata_props),
     )
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import onnx_ir as ir
 
@@ -18,6 +19,7 @@ from planforge.precision.search.trials import Trials
 from planforge.precision.summary import Lift
 from planforge.runtime.progress import SILENT, Reporter
 from planforge.runtime.samples import Feed
+from planforge.tasks.evaluator import Evaluator
 
 HEADROOM_DB = 1.0
 """The search aims this far inside the budget, since the engine is judged on other samples and a real GPU."""
@@ -33,6 +35,7 @@ def fit(
     accuracy: AccuracySettings,
     feeds: Iterable[Feed],
     reporter: Reporter = SILENT,
+    evaluator: Evaluator[Any] | None = None,
 ) -> Converted:
     """Convert a specialised model, lifting as little of it as it takes to pass on `feeds`."""
     source = SourceModel.of(model, recipe)
@@ -40,7 +43,7 @@ def fit(
     if accuracy.fallback == "none" or not (plan.lowered or plan.quantized):
         return source.convert()
     try:
-        search = _Search(Trials(source, accuracy, feeds), source, accuracy.headroom_db, reporter)
+        search = _Search(Trials(source, accuracy, feeds, evaluator), source, accuracy.headroom_db, reporter)
         return search.run(source)
     except SessionError as error:
         return _warned(source, f"No layers were searched for. {error}")
@@ -74,7 +77,7 @@ class _Search:
     def _judge(self, source: SourceModel, samples: int | None = None, on: Trials | None = None) -> Verdict:
         self._reporter.progress(_TASK, self._done, None)
         self._done += 1
-        return (on or self._trials).judge(source, samples)
+        return (on or self._trials).judge(source, samples, "ranking" if samples else "search")
 
     def _is_enough(self, verdict: Verdict) -> bool:
         return verdict.passed and verdict.margin >= self._headroom

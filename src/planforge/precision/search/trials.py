@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sized
 from copy import copy
 from dataclasses import dataclass
 from itertools import islice, repeat
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from planforge.accuracy.judge import Judge
 from planforge.accuracy.settings import AccuracySettings, Gates
+from planforge.accuracy.task import Purpose
 from planforge.accuracy.verdict import Verdict
 from planforge.datasets.listing import FeedSamples
 from planforge.datasets.loader import Loader, map_in_order, usable_cores
@@ -19,6 +20,7 @@ from planforge.precision.costs import Costs
 from planforge.precision.simulate import simulation
 from planforge.runtime.errors import InputError
 from planforge.runtime.samples import Feed
+from planforge.tasks.evaluator import Comparison, Evaluator
 
 _MOST_SAMPLES = 128
 _MOST_READ = 1024
@@ -52,11 +54,19 @@ class TimeEstimate:
 class Trials:
     """Judges conversions on samples spread over `feeds`, against the outputs of the unconverted model."""
 
-    def __init__(self, source: SourceModel, accuracy: AccuracySettings, feeds: Iterable[Feed]) -> None:
+    def __init__(
+        self,
+        source: SourceModel,
+        accuracy: AccuracySettings,
+        feeds: Iterable[Feed],
+        evaluator: Evaluator[Any] | None = None,
+    ) -> None:
         self.estimate = TimeEstimate.of(source.costs)
         outputs = {name: _with_top1_headroom(gates) for name, gates in accuracy.outputs.items()}
         accuracy = _with_top1_headroom(accuracy).model_copy(update={"outputs": outputs})
-        self._accuracy = accuracy.with_defaults(source.recipe.format.gates)
+        gates = source.recipe.format.gates
+        self._accuracy = accuracy.with_task_defaults() if evaluator else accuracy.with_defaults(gates)
+        self.evaluator = evaluator
         self._unordered = reorderable_outputs(source.model)
         self._cases: list[tuple[Feed, Feed, FeedSamples]] = []
         session = Session(source.model, optimise=not source.prequantized)
@@ -84,7 +94,7 @@ class Trials:
         first._cases, second._cases = self._cases[::2], self._cases[1::2] or self._cases
         return first, second
 
-    def judge(self, source: SourceModel, samples: int | None = None) -> Verdict:
+    def judge(self, source: SourceModel, samples: int | None = None, purpose: Purpose = "search") -> Verdict:
         cases = self._cases[:: math.ceil(len(self._cases) / (samples or len(self._cases)))]
         converted = source.convert()
         model = simulation(converted.model, converted.typing, converted.ranges)
@@ -92,9 +102,9 @@ class Trials:
         at_once = max(1, min(usable_cores(), len(cases), _ACTIVATIONS // max(source.costs.activations, 1)))
         session = Session(model, optimise=False, threads=usable_cores() // at_once)
         candidates = map_in_order(session.run, [feed for feed, _, _ in cases], at_once)
-        judge = Judge(self._accuracy, self._unordered)
-        for (_, reference, label), candidate in zip(cases, candidates, strict=True):
-            judge.add(reference, candidate, label)
+        judge = Judge(self._accuracy, self._unordered, self.evaluator, purpose)
+        for (feed, reference, label), candidate in zip(cases, candidates, strict=True):
+            judge.add(Comparison(feed, reference, candidate, label))
         return judge.verdict()
 
 

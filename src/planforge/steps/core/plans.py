@@ -1,11 +1,12 @@
 """What the steps of one model, and of one engine, all need to know while they are planned."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from planforge.accuracy.imports import modules_beside
 from planforge.datasets.inputs import Input
+from planforge.functions.imports import modules_beside
 from planforge.graph.signature import Signature
 from planforge.precision.formats import Precision, needs_ranges
 from planforge.project.guesses import is_batch
@@ -13,6 +14,7 @@ from planforge.project.model import Shapes, Variant
 from planforge.project.profiles import model_inputs, resolve_profiles
 from planforge.project.schema import Project
 from planforge.project.specs import EngineSpec, engine_spec, shapes_on, targets_of, tuning_on
+from planforge.runtime.decoding.heads import class_names
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Device, Profile
 from planforge.sources.devices import Devices
@@ -22,6 +24,7 @@ from planforge.steps.core.records import AccuracyBudget, DeviceConfig
 from planforge.steps.core.step import REFERENCE_VARIANT, Step
 from planforge.store.hashes import HashedFile
 from planforge.store.manifest import Slot
+from planforge.tasks.settings import TaskSettings
 
 Data = Literal["validation", "held_out", "generated"]
 
@@ -89,9 +92,17 @@ class ModelPlan:
         except InputError:
             return self.layout_on([*targets_of(self.project, self.name), *self.project.targets][0])
 
-    def calibration_data(self) -> Selection | None:
+    @cached_property
+    def task(self) -> TaskSettings | None:
+        """With the class names of the ONNX file, unless the project gives its own."""
+        task = self.section.task
+        if task and not task.classes and (names := class_names(self.signature.metadata)):
+            return task.model_copy(update={"classes": names})
+        return task
+
+    def calibration_data(self, labelled: bool = False) -> Selection | None:
         name = self.calibration_dataset
-        return self._dataset(name, "all" if self.section.validation else "kept") if name else None
+        return self._dataset(name, "all" if self.section.validation else "kept", labelled) if name else None
 
     def validation_data(self) -> tuple[Data, Selection | None]:
         if self.section.validation:
@@ -167,15 +178,27 @@ class EnginePlan:
 
     @cached_property
     def budget(self) -> AccuracyBudget:
-        return AccuracyBudget(accuracy=self._spec.accuracy, inputs=self.layout.inputs)
+        """For the engine's verdict."""
+        return self._budget(bool(self._model.section.task and self._model.validation_data()[1]))
+
+    @cached_property
+    def search_budget(self) -> AccuracyBudget:
+        """For the search, which sees calibration data alone."""
+        return self._budget(self._model.calibration_dataset is not None)
+
+    def _budget(self, has_samples: bool) -> AccuracyBudget:
+        """A task's metric means nothing on generated inputs, so the precision's own gates apply to those."""
+        task = self._model.task if has_samples else None
+        accuracy = replace(self._spec, by_task=task is not None).accuracy
+        return AccuracyBudget(accuracy=accuracy, inputs=self.layout.inputs, task=task)
 
     @cached_property
     def function_files(self) -> dict[str, HashedFile]:
-        """The user's accuracy functions, and the modules beside them that they import."""
-        files = {}
-        for index, path in enumerate(self.settings.accuracy.files()):
-            files[f"function:{index}"] = self._model.sources.file(path, "the accuracy function's file")
+        """The user's accuracy and decoding functions, and the modules beside them that they import."""
+        files, decode = {}, self._model.section.task and self._model.section.task.decode
+        for index, path in enumerate([*self.settings.accuracy.files(), *([decode.file] if decode else [])]):
+            files[f"function:{index}"] = self._model.sources.file(path, "the function's file")
             for module in modules_beside(path):
                 role = f"function:{index}'s {module.relative_to(path.parent)}"
-                files[role] = self._model.sources.file(module, "the accuracy function's module")
+                files[role] = self._model.sources.file(module, "the function's module")
         return files

@@ -10,6 +10,7 @@ from planforge.runtime.messages import Fingerprint, Plugin
 from planforge.sources.plugins import Library
 from planforge.store.documents import plain
 from planforge.store.manifest import Manifest
+from planforge.tasks.settings import TaskSettings
 
 
 class Facts(BaseModel, frozen=True, defer_build=True):
@@ -62,3 +63,4 @@ class AccuracyBudget(BaseModel, frozen=True, defer_build=True):
 
     accuracy: AccuracySettings
     inputs: tuple[Input, ...]
+    task: TaskSettings | None = None

@@ -152,6 +152,7 @@ class Step(ABC):
         yield from self.files.values()
         for selection in self.datasets.values():
             yield from selection.files.values()
+            yield from selection.label_files.values()
 
     def _key(self, parents: Mapping[str, Manifest], settings: dict[str, Any]) -> str:
         return digest_of(

@@ -2,31 +2,22 @@
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import replace
 
 from planforge.accuracy.judge import Judge
 from planforge.accuracy.review import require_checked
 from planforge.accuracy.verdict import Verdict
-from planforge.calibration.cache import CalibrationCache
-from planforge.datasets.archives import read_arrays
-from planforge.datasets.listing import ONLY_FILE, FeedSamples
 from planforge.datasets.loader import Loader
 from planforge.graph.analysis.ordering import reorderable_outputs
-from planforge.graph.io.files import load
-from planforge.graph.session import Session
 from planforge.precision.formats import FORMATS
-from planforge.precision.simulate import simulation
-from planforge.runtime.errors import InputError
-from planforge.runtime.messages import Infer
-from planforge.runtime.samples import Feed, read_samples, write_samples
-from planforge.sources.files import Selection
-from planforge.steps.accuracy import AccuracyConfig, AccuracyFacts, AccuracyStep
-from planforge.steps.convert import ConvertFacts
+from planforge.steps.accuracy import AccuracyFacts, AccuracyStep, TaskFacts
 from planforge.steps.core.context import StepContext, StepResult
-from planforge.steps.engine import EngineFacts, typing_of
-from planforge.steps.run.graphs import generated, prepared_model, sized_model
+from planforge.steps.engine import EngineFacts
+from planforge.steps.run.comparisons import GENERATED, comparisons
+from planforge.steps.run.graphs import prepared_model
+from planforge.steps.run.tasks import evaluator_for
 
-_GENERATED = 8
+_COMPARING = "comparing outputs"
 _USUAL_HEADROOM_DB, _WITHIN_REACH_DB = 3, 40
 
 
@@ -37,16 +28,19 @@ def judged(context: StepContext, step: AccuracyStep) -> StepResult:
         facts = AccuracyFacts.unjudged(why, config.data, config.reference)
         context.warn(facts.failures)
         return StepResult(facts)
-    samples = context.scratch / "samples"
-    labels, loader = _pack(step, samples)
-    judge = Judge(config.budget.accuracy, unordered=reorderable_outputs(prepared_model(context)))
-    references, candidates = (
-        _references(context, step, samples, loader),
-        _candidates(context, config, samples),
+    data = step.datasets.get("validation")
+    samples = (
+        [replace(each, class_index=None) if config.label_problem else each for each in data.samples]
+        if data
+        else []
     )
-    for done, (reference, candidate, label) in enumerate(zip(references, candidates, labels, strict=True), 1):
-        judge.add(reference, candidate, () if config.label_problem else label)
-        context.reporter.progress("comparing outputs", done, len(labels))
+    loader = Loader(samples, config.budget.inputs) if samples else None
+    evaluator = evaluator_for(step.model, config.budget, data)
+    judge = Judge(config.budget.accuracy, reorderable_outputs(prepared_model(context)), evaluator)
+    for done, comparison in enumerate(comparisons(context, step, loader), 1):
+        judge.add(comparison)
+        context.reporter.progress(_COMPARING, done, max(done + 1, len(loader) if loader else GENERATED))
+    context.reporter.progress(_COMPARING, done, done)
     defaults = FORMATS[step.plan.settings.precision].gates
     verdict = require_checked(judge.verdict(), config.budget.accuracy, defaults, config.label_problem)
     facts = AccuracyFacts(
@@ -54,7 +48,8 @@ def judged(context: StepContext, step: AccuracyStep) -> StepResult:
         reference=config.reference,
         verdict="pass" if verdict.passed else "fail",
         basis="measured" if config.device.gpu else "simulated",
-        samples=loader.rows if loader else len(labels),
+        samples=loader.rows if loader else verdict.samples,
+        task=TaskFacts.of(verdict),
         failures=verdict.failures,
         **verdict.headline(),
         notes=verdict.notes,
@@ -92,49 +87,3 @@ def _remarks(context: StepContext, step: AccuracyStep, verdict: Verdict) -> Iter
             "The search for layers to lift saw other samples than these. Calibrate on more, and on some like "
             f"these, or have it lift more with `accuracy: {{headroom_db: {wider}}}`."
         )
-
-
-def _pack(step: AccuracyStep, path: Path) -> tuple[list[FeedSamples], Loader | None]:
-    """Decode the samples once, for the reference and the engine alike."""
-    config = step.config
-    if "validation" not in step.datasets:
-        return [()] * write_samples(path, generated(config.budget.inputs, config.profiles, _GENERATED)), None
-    loader = Loader(step.datasets["validation"].samples, config.budget.inputs)
-    try:
-        loader.pack(path)
-    except InputError as error:
-        part = "the samples held out of calibration" if config.data == "held_out" else "the validation set"
-        raise InputError(f"in {part}, {error}") from None
-    return loader.feed_samples, loader
-
-
-def _references(
-    context: StepContext, step: AccuracyStep, samples: Path, loader: Loader | None
-) -> Iterator[Feed]:
-    config = step.config
-    if config.reference == "supplied" and loader:
-        return _supplied(context, step.datasets["expected"], loader)
-    if config.reference == "fp32_engine":
-        return read_samples(context.call(Infer(config.plan(context, "reference"), samples)))
-    return map(Session(sized_model(context, config.profiles)).run, read_samples(samples))
-
-
-def _candidates(context: StepContext, config: AccuracyConfig, samples: Path) -> Iterator[Feed]:
-    if config.device.gpu:
-        return read_samples(context.call(Infer(config.plan(context), samples)))
-    reads_cache = ConvertFacts.of(context.parents["graph"]).reads_cache
-    ranges = CalibrationCache.read(context.made("graph", "calibration_cache")).ranges if reads_cache else None
-    model = simulation(load(context.made("graph", "graph")), typing_of(context), ranges)
-    return map(Session(model, optimise=False).run, read_samples(samples))
-
-
-def _supplied(context: StepContext, files: Selection, loader: Loader) -> Iterator[Feed]:
-    expected = [each for each in files.samples if each.name not in loader.skipped]
-    if len(expected) != len(loader):
-        raise InputError(
-            f"{len(expected)} files of expected outputs do not match {len(loader)} batches of inputs; "
-            "give each validation sample as one whole batch, or let the model take a batch of 1"
-        )
-    ranks = {output.name: len(output.shape) for output in EngineFacts.of(context.parents["engine"]).outputs}
-    ranks = {name: ranks[name] for name in read_arrays(expected[0].files[ONLY_FILE], ranks)}
-    return (read_arrays(each.files[ONLY_FILE], ranks, list(ranks), each.row) for each in expected)

@@ -24,6 +24,7 @@ from planforge.steps.convert import ConvertFacts, ConvertStep
 from planforge.steps.core.context import StepContext, StepResult
 from planforge.steps.prepare import PrepareFacts
 from planforge.steps.run.graphs import for_target, generated, generated_for, prepared_model
+from planforge.steps.run.tasks import evaluator_for
 from planforge.store.documents import encode
 
 _SEARCH_SEED = 1  # the accuracy check generates with another
@@ -113,4 +114,5 @@ def _in_precision(context: StepContext, step: ConvertStep, model: ir.Model, reci
         if data
         else generated(inputs, config.profiles, _GENERATED_FOR_SEARCH, _SEARCH_SEED)
     )
-    return fit(model, recipe, config.search.accuracy, feeds, context.reporter)
+    evaluator = evaluator_for(step.model, config.search, data, needs_labels=False)
+    return fit(model, recipe, config.search.accuracy, feeds, context.reporter, evaluator)

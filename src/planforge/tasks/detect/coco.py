@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from planforge.datasets.labels.boxes import Box
 from planforge.runtime.decoding.boxes import Detections
 from planforge.runtime.errors import InputError
+from planforge.tasks.evaluator import bootstrap
+from planforge.tasks.metric import LostBoxes
 
 MAP_CONFIDENCE = 0.001
 """The score from which boxes are decoded for mAP."""
@@ -23,7 +25,6 @@ _IOUS = np.linspace(0.5, 0.95, 10).tolist()
 _RECALLS = np.linspace(0, 1, 101)
 _MOST_PER_CLASS = 100  # COCO's limit in each photo
 _PHOTOS_AT_ONCE = 250
-_RESAMPLES_AT_ONCE = 100
 
 Array = NDArray[Any]
 
@@ -100,29 +101,14 @@ class Evaluation:
         return np.asarray(table.mean(axis=0).filled(np.nan))
 
 
-def drop_interval(reference: Evaluation, candidate: Evaluation) -> tuple[float, float]:
-    """The 95% interval of the reference's mAP less the candidate's, by a paired bootstrap over photos.
+def drop_interval(reference: Evaluation, candidate: Evaluation, copies: int = 1) -> tuple[float, float]:
+    """Of the reference's mAP less the candidate's. The `copies` of a photo are drawn together."""
 
-    The same inputs give the same interval. Large sets get fewer resamples, to keep this to seconds.
-    """
-    photos, random, drops = reference.photos, np.random.default_rng(0), []
-    for _ in range(0, min(max(1_000_000 // photos, 200), 1000), _RESAMPLES_AT_ONCE):
-        draws = random.multinomial(photos, np.full(photos, 1 / photos), _RESAMPLES_AT_ONCE)
-        weights = np.ascontiguousarray(draws.T, np.uint8)
-        drops.append(reference.resampled(weights) - candidate.resampled(weights))
-    low, high = np.nanquantile(drops, [0.025, 0.975])
-    return float(low), float(high)
+    def drops(weights: Array) -> Array:
+        weights = np.tile(weights, (copies, 1))
+        return np.asarray(reference.resampled(weights) - candidate.resampled(weights))
 
-
-@dataclass(frozen=True)
-class LostBoxes:
-    lost: int
-    confident: int
-
-    @property
-    def share(self) -> float | None:
-        """None if the reference has no confident box, so that nothing was checked."""
-        return self.lost / self.confident if self.confident else None
+    return bootstrap(reference.photos // copies, drops)
 
 
 def lost_boxes(

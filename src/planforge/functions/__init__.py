@@ -1,0 +1,1 @@
+"""Python functions that a project file names, and the modules beside them."""

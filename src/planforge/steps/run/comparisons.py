@@ -1,0 +1,94 @@
+"""Running the reference and the engine on the same samples, a part at a time.
+
+A detector's outputs take megabytes a photo, so those of a whole dataset would fill the disk.
+"""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from planforge.calibration.cache import CalibrationCache
+from planforge.datasets.archives import read_arrays
+from planforge.datasets.listing import ONLY_FILE, FeedSamples
+from planforge.datasets.loader import Loader
+from planforge.graph.io.files import load
+from planforge.graph.session import Session
+from planforge.precision.simulate import simulation
+from planforge.runtime.errors import InputError
+from planforge.runtime.messages import Infer
+from planforge.runtime.samples import Feed, read_samples, write_samples
+from planforge.sources.files import Selection
+from planforge.steps.accuracy import AccuracyConfig, AccuracyStep
+from planforge.steps.convert import ConvertFacts
+from planforge.steps.core.context import StepContext
+from planforge.steps.engine import EngineFacts, typing_of
+from planforge.steps.run.graphs import generated, sized_model
+from planforge.tasks.evaluator import Comparison
+
+GENERATED = 8
+_FEEDS_AT_ONCE = 500
+
+Outputs = Callable[[Path], Iterator[Feed]]
+"""Gives a model's outputs for a sample file."""
+
+
+def comparisons(context: StepContext, step: AccuracyStep, loader: Loader | None) -> Iterator[Comparison]:
+    config, path = step.config, context.scratch / "samples"
+    references, candidates = _references(context, step, loader), _candidates(context, config)
+    for part in _parts(config, loader, path):
+        for sides in zip(read_samples(path), references(path, part), candidates(path), part, strict=True):
+            yield Comparison(*sides)
+
+
+def _parts(config: AccuracyConfig, loader: Loader | None, path: Path) -> Iterator[list[FeedSamples]]:
+    """Decodes the samples once, for the reference and the engine alike."""
+    if not loader:
+        yield [()] * write_samples(path, generated(config.budget.inputs, config.profiles, GENERATED))
+        return
+    try:
+        yield from loader.pack_in_parts(path, _FEEDS_AT_ONCE)
+    except InputError as error:
+        part = "the samples held out of calibration" if config.data == "held_out" else "the validation set"
+        raise InputError(f"in {part}, {error}") from None
+
+
+def _references(
+    context: StepContext, step: AccuracyStep, loader: Loader | None
+) -> Callable[[Path, list[FeedSamples]], Iterator[Feed]]:
+    config = step.config
+    if config.reference == "supplied" and loader:
+        return lambda _, part: _supplied(context, step.datasets["expected"], part)
+    if config.reference == "fp32_engine":
+        return lambda path, _: _inferred(context, Infer(config.plan(context, "reference"), path))
+    session = Session(sized_model(context, config.profiles))
+    return lambda path, _: map(session.run, read_samples(path))
+
+
+def _candidates(context: StepContext, config: AccuracyConfig) -> Outputs:
+    if config.device.gpu:
+        return lambda path: _inferred(context, Infer(config.plan(context), path))
+    reads_cache = ConvertFacts.of(context.parents["graph"]).reads_cache
+    ranges = CalibrationCache.read(context.made("graph", "calibration_cache")).ranges if reads_cache else None
+    session = Session(
+        simulation(load(context.made("graph", "graph")), typing_of(context), ranges), optimise=False
+    )
+    return lambda path: map(session.run, read_samples(path))
+
+
+def _inferred(context: StepContext, request: Infer) -> Iterator[Feed]:
+    outputs = context.call(request)
+    yield from read_samples(outputs)
+    outputs.unlink()
+
+
+def _supplied(context: StepContext, files: Selection, part: list[FeedSamples]) -> Iterator[Feed]:
+    by_sample = {(each.name, each.row): each for each in files.samples}
+    used = dict.fromkeys((sample.name, sample.row) for feed in part for sample in feed if sample)
+    if len(used) != len(part):
+        raise InputError(
+            f"{len(used)} files of expected outputs do not match {len(part)} batches of inputs; "
+            "give each validation sample as one whole batch, or let the model take a batch of 1"
+        )
+    expected = [by_sample[key] for key in used]
+    ranks = {output.name: len(output.shape) for output in EngineFacts.of(context.parents["engine"]).outputs}
+    ranks = {name: ranks[name] for name in read_arrays(files.samples[0].files[ONLY_FILE], ranks)}
+    return (read_arrays(each.files[ONLY_FILE], ranks, list(ranks), each.row) for each in expected)

@@ -1,0 +1,1 @@
+"""Object detection: boxes on the photo, scored by COCO mAP."""

@@ -1,0 +1,142 @@
+"""Scoring a detector: its boxes go back to the photo, and are held against the labels or the reference."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from planforge.datasets.inputs import picture_input
+from planforge.datasets.labels.boxes import BoxLabels
+from planforge.datasets.labels.reading import read_box_labels
+from planforge.datasets.listing import Sample
+from planforge.datasets.settings import ImageSettings
+from planforge.datasets.sources import some_of
+from planforge.runtime.decoding.boxes import Detections, Thresholds
+from planforge.runtime.decoding.heads import Size
+from planforge.runtime.decoding.placement import place
+from planforge.tasks.detect import coco, estimate
+from planforge.tasks.detect.coco import MAP_CONFIDENCE, Evaluation, Truth
+from planforge.tasks.detect.reader import FunctionReader, HeadReader, reader_for
+from planforge.tasks.evaluator import Comparison, Evaluator, TaskSetup
+from planforge.tasks.metric import ClassScore, LostBoxes, NamedBox, TaskMetric, WorstPhoto
+
+_WORST_PHOTOS = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Photo:
+    """Boxes are in the photo's pixels."""
+
+    name: str
+    size: Size
+    truth: Truth | None
+    reference: Detections
+    candidate: Detections
+
+
+class Detection(Evaluator[Photo]):
+    def __init__(self, setup: TaskSetup) -> None:
+        super().__init__(setup)
+        self._picture = picture_input(setup.inputs, "detect")
+        self._thresholds = Thresholds(MAP_CONFIDENCE, setup.settings.iou, setup.settings.max_boxes)
+        self._reader: HeadReader | FunctionReader | None = None
+        self._own_labels = read_box_labels(setup.labels, setup.samples) if setup.labels else None
+
+    def read(self, comparison: Comparison) -> list[Photo]:
+        setup, image = self.setup, self._picture.image or ImageSettings()
+        size = self._picture.picture_size(comparison.inputs[self._picture.name].shape)
+        self._reader = self._reader or reader_for(
+            setup.settings, setup.inputs, self._picture, comparison.reference, size, setup.metadata
+        )
+        self.outputs = self._reader.outputs
+        sides = (
+            self._reader.boxes(comparison.inputs, side, size, self._thresholds)
+            for side in (comparison.reference, comparison.candidate)
+        )
+        photos = []
+        for sample, *found in zip(comparison.samples, *sides, strict=False):
+            if sample:
+                placed = place(image.resize, own := sample.size or size, size, image.crop_fraction)
+                photos.append(Photo(sample.name, own, self._truth(sample), *map(placed.to_photo, found)))
+        return photos
+
+    def label_of(self, sample: Sample) -> np.ndarray | None:
+        truth = self._truth(sample)
+        return np.column_stack([truth.boxes, truth.classes])[~truth.crowd] if truth else None
+
+    def measured(self, records: Sequence[Photo], explain: bool) -> TaskMetric | None:
+        photos = [photo for photo in records if photo.truth]
+        truths = [photo.truth for photo in photos if photo.truth]
+        if all(truth.crowd.all() for truth in truths):
+            return None
+        before, after = (Evaluation(truths, side) for side in _sides(photos))
+        metric = TaskMetric(self.task.title, before.mean_ap, after.mean_ap, len(photos))
+        if not explain:
+            return metric
+        support = np.bincount(np.concatenate([truth.classes[~truth.crowd] for truth in truths]))
+        by_class = tuple(
+            ClassScore(self.class_name(key), value, after.by_class[key], int(support[key]))
+            for key, value in before.by_class.items()
+        )
+        interval = coco.drop_interval(before, after)
+        return replace(metric, interval=interval, by_class=by_class, worst=self._worst(photos, truths))
+
+    def estimated(self, records: Sequence[Photo], explain: bool) -> TaskMetric | None:
+        metric = estimate.expected_map(*_sides(records), self.task.title, explain)
+        if not (metric and explain):
+            return metric
+        confidence = self.setup.settings.confidence
+        truths = [Truth.from_detections(photo.reference, confidence) for photo in records]
+        return replace(metric, worst=self._worst(records, truths))
+
+    def distortion(self, records: Sequence[Photo]) -> float:
+        return estimate.distortion(*_sides(records))
+
+    def lost_boxes(self, records: Sequence[Photo]) -> LostBoxes:
+        return coco.lost_boxes(*_sides(records), self.setup.settings.confidence)
+
+    def notes(self, records: Sequence[Photo]) -> Iterator[str]:
+        if self._labels and (bare := [photo.name for photo in records if not photo.truth]):
+            yield (
+                f"{len(bare)} of {len(records)} photos are not in {self._labels.path.name}, "
+                f"so mAP leaves them out: {some_of(bare)}"
+            )
+
+    def class_name(self, index: int) -> str:
+        return (self._labels.names.get(index) if self._labels else None) or super().class_name(index)
+
+    @cached_property
+    def _labels(self) -> BoxLabels | None:
+        """With the model's class indices. Only its first outputs show how many classes it has."""
+        settings, shown = self.setup.settings, self._reader.classes if self._reader else None
+        labels = self._own_labels
+        return labels.for_model(settings.class_count or shown, settings.class_names) if labels else None
+
+    def _truth(self, sample: Sample) -> Truth | None:
+        if not (self._labels and sample.size and sample.name in self._labels.boxes):
+            return None
+        return Truth.from_labels(self._labels.in_pixels(sample.name, sample.size))
+
+    def _worst(self, photos: Sequence[Photo], truths: Sequence[Truth]) -> tuple[WorstPhoto, ...]:
+        worse = coco.worst_photos(truths, *_sides(photos), self.setup.settings.confidence)
+        return tuple(
+            WorstPhoto(
+                (photo := photos[each.index]).name,
+                photo.size,
+                each.missed,
+                each.false,
+                self._named(photo.reference),
+                self._named(photo.candidate),
+            )
+            for each in worse[:_WORST_PHOTOS]
+        )
+
+    def _named(self, found: Detections) -> tuple[NamedBox, ...]:
+        shown = found.above(self.setup.settings.confidence)
+        rows = zip(shown.classes.tolist(), shown.scores.tolist(), shown.boxes.round().tolist(), strict=True)
+        return tuple(NamedBox(self.class_name(key), round(score, 3), tuple(box)) for key, score, box in rows)
+
+
+def _sides(photos: Sequence[Photo]) -> tuple[list[Detections], list[Detections]]:
+    return [photo.reference for photo in photos], [photo.candidate for photo in photos]
