@@ -11,7 +11,7 @@ import numpy as np
 from planforge.functions.function import Function
 from planforge.runtime.errors import InputError
 
-Extras = Mapping[str, Callable[[], object]]
+Extras = Mapping[str, Callable[[], Any]]
 """Gives the arguments that a function may ask for by name: `inputs` and `labels`."""
 
 _RETURNS = "a bool or a number"
@@ -25,6 +25,7 @@ class Scorer:
         self._update = function.load("reference, candidate")
         self._compute: Callable[[], Any] | None = None
         self._scores: list[float] = []
+        self._calls = 0
         if isinstance(self._update, type):
             metric = function.call(self._update, "an object, given no arguments")
             if not (hasattr(metric, "update") and hasattr(metric, "compute")):
@@ -38,19 +39,29 @@ class Scorer:
     def add(self, reference: np.ndarray, candidate: np.ndarray, extras: Extras) -> None:
         # Copies, since the reference and the inputs are used again for the next candidate.
         named = {name: deepcopy(get()) for name, get in extras.items() if name in self._asks_for}
+        if "labels" in named and all(label is None for label in named["labels"]):
+            return
+        self._calls += 1
         score = self.function.call(
             lambda: self._update(reference.copy(), candidate.copy(), **named), _RETURNS
         )
         if not self._compute:
             self._scores.append(self._number(score))
 
+    @property
+    def lacks_labels(self) -> bool:
+        """Whether it asks for labels, and no sample had any."""
+        return "labels" in self._asks_for and not self._calls
+
     def score(self) -> float | None:
         """None if there was no sample, or a score was not finite."""
+        if not self._calls:
+            return None
         scores = (
             [self._number(self.function.call(self._compute, _RETURNS))] if self._compute else self._scores
         )
         total = sum(scores)
-        return total / len(scores) if scores and math.isfinite(total) else None
+        return total / len(scores) if math.isfinite(total) else None
 
     def _number(self, score: Any) -> float:
         if np.ndim(score) or np.asarray(score).dtype.kind not in "biuf":

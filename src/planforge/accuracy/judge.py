@@ -34,7 +34,8 @@ class Judge:
         self._outputs: dict[str, OutputJudge] = {}
         self._task = TaskJudge(settings, evaluator, purpose)
         self._has_task = evaluator is not None
-        self._wants_figures = purpose == "verdict" or settings.gates_on_values
+        self._is_final = purpose == "verdict"
+        self._wants_figures = self._is_final or settings.gates_on_values
         self._samples = 0
 
     def add(self, comparison: Comparison) -> None:
@@ -67,7 +68,7 @@ class Judge:
 
     def verdict(self) -> Verdict:
         task = self._task.findings()
-        judged = {name: output.judge() for name, output in self._outputs.items()}
+        judged = {name: output.judge(self._is_final) for name, output in self._outputs.items()}
         outputs = {name: metrics for name, (metrics, _) in judged.items()}
         checks = [check for _, found in judged.values() for check in found] + task.checks
         if not self._samples:

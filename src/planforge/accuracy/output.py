@@ -126,7 +126,8 @@ class OutputJudge:
         limits = [self._gates.min_snr_db, self._gates.min_cosine and float(cosine_db(self._gates.min_cosine))]
         return max((3 * 10 ** (-limit / 20) for limit in limits if limit is not None), default=0.0)
 
-    def judge(self) -> tuple[Metrics, list[Check]]:
+    def judge(self, is_final: bool) -> tuple[Metrics, list[Check]]:
+        """A search passes over a function that lacks its labels, since calibration data may have none."""
         metrics = Metrics(new_non_finite=self._new_non_finite)
         checks: list[Check] = []
         if self._whole is not None:
@@ -136,7 +137,7 @@ class OutputJudge:
             checks += self._check_share("share of rows with a partner", self._unmatched, self._rows)
         if self._mismatch:
             checks.append(broken(f"{self._name}: {self._mismatch}"))
-        if self._scorer:
+        if self._scorer and (is_final or not self._scorer.lacks_labels):
             metrics = replace(metrics, score=self._scorer.score())
             checks = [*([] if self._own.function_only else checks), self._check_score(metrics.score)]
         if self._new_non_finite:
@@ -200,6 +201,8 @@ class OutputJudge:
 
     def _check_score(self, score: float | None) -> Check:
         function, least = self._own.function, self._own.min_score
+        if self._scorer and self._scorer.lacks_labels:
+            return broken(f"{self._name}: {function} asks for `labels`, but no sample has any")
         if score is None:
             return broken(f"{self._name}: {function} gave no finite score")
         return Check(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from planforge.accuracy.energy import decibels
@@ -14,7 +14,7 @@ from planforge.tasks.metric import LostBoxes, TaskMetric, points
 from planforge.tasks.settings import TaskSettings
 
 Purpose = Literal["verdict", "search", "ranking"]
-"""A search needs no explanations. Ranking layers needs only a smooth measure of each one's harm."""
+"""A search steers by an estimate of the drop. Ranking layers needs only a smooth measure of their harm."""
 
 NEAR_ZERO = 0.05
 _TINY = 1e-6  # so that a limit of 0 still has a margin
@@ -46,24 +46,36 @@ class TaskJudge:
 
     def findings(self) -> TaskFindings:
         evaluator, records, limit = self.evaluator, self._records, self._settings.max_task_drop
-        explain = self._purpose == "verdict"
-        if self._purpose == "ranking" and self._is_named and limit is not None and records:
-            return TaskFindings(None, [Check(_margin(limit, evaluator.distortion(records)), "", "noise")])
-        measured, problem = evaluator.measured(records, explain), evaluator.label_problem(records)
-        checks = self._check_top1(measured)
+        problem = evaluator.label_problem(records)
         if not self._is_named or limit is None:
-            return TaskFindings(measured, checks, label_problem=problem)
+            measured = evaluator.measured(records, explain=self._purpose == "verdict")
+            return TaskFindings(measured, self._check_top1(measured), label_problem=problem)
+        if self._purpose != "verdict":
+            return TaskFindings(None, self._steering(limit))
+        measured, lost = evaluator.measured(records, explain=True), evaluator.lost_boxes(records)
         # Labels on which the FP32 model scores less than the limit could not fail any engine.
-        telling = measured if measured and measured.reference > limit else None
-        estimated = None if telling and explain else evaluator.estimated(records, explain)
-        gated = [metric for metric in (telling, estimated) if metric]
-        checks += [check_drop(metric, limit) for metric in gated] or [broken(self._why_unscored())]
-        wants_boxes = explain or self._settings.max_lost_boxes is not None
-        lost = evaluator.lost_boxes(records) if wants_boxes else None
-        checks += check_lost_boxes(lost, self._settings.max_lost_boxes)
-        checks += check_least(measured, self._settings.min_task) if explain else []
+        gated = measured if measured and measured.reference > limit else evaluator.estimated(records, True)
+        checks = [
+            check_drop(gated, limit) if gated else broken(self._why_unscored()),
+            *check_least(measured, self._settings.min_task),
+            *check_lost_boxes(lost, self._settings.max_lost_boxes),
+            *self._check_top1(measured),
+        ]
         notes = (*self._notes(measured, gated, limit), *evaluator.notes(records))
-        return TaskFindings(measured or estimated, checks, notes, problem, lost)
+        return TaskFindings(measured or gated, checks, notes, problem, lost)
+
+    def _steering(self, limit: float) -> list[Check]:
+        """On a search's few samples a labelled drop is mostly chance, so it counts as far as it is certain."""
+        evaluator, records, most_lost = self.evaluator, self._records, self._settings.max_lost_boxes
+        if self._purpose == "ranking" and records:
+            return [Check(_margin(limit, evaluator.distortion(records)), "", "noise")]
+        estimated, measured = evaluator.estimated(records, False), evaluator.measured(records, True)
+        checks = [check_drop(estimated, limit) if estimated else broken(self._why_unscored())]
+        if measured and measured.interval:
+            certain = replace(measured, candidate=measured.reference - measured.interval[0])
+            checks.append(check_drop(certain, limit))
+        lost = None if most_lost is None else evaluator.lost_boxes(records)
+        return [*checks, *check_lost_boxes(lost, most_lost), *self._check_top1(measured)]
 
     def _check_top1(self, metric: TaskMetric | None) -> list[Check]:
         limit = self._settings.max_top1_drop
@@ -84,7 +96,7 @@ class TaskJudge:
             "Check the preprocessing, or use other samples"
         )
 
-    def _notes(self, measured: TaskMetric | None, gated: list[TaskMetric], limit: float) -> Iterator[str]:
+    def _notes(self, measured: TaskMetric | None, metric: TaskMetric | None, limit: float) -> Iterator[str]:
         task = self.evaluator.task
         if measured and measured.reference < NEAR_ZERO:
             yield (
@@ -92,7 +104,7 @@ class TaskJudge:
                 "preprocessing, the `task` or the order of the classes is likely wrong. "
                 "`planforge init --labels` tries the usual settings"
             )
-        for metric in gated[:1]:
+        if metric:
             if metric.against == "reference":
                 why = "these labels cannot show one" if measured else f"the {task.samples} have no labels"
                 yield f"the drop in {task.title} is an estimate from the FP32 model's scores, since {why}"

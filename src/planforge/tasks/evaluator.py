@@ -67,7 +67,7 @@ class Evaluator(ABC, Generic[Record]):
 
     @abstractmethod
     def estimated(self, records: Sequence[Record], explain: bool) -> TaskMetric | None:
-        """The metric that is to be expected if the FP32 model's probabilities are true.
+        """The drop that labels are expected to show, going by the FP32 model's probabilities.
 
         Its answers themselves would make poor labels: each coin toss that it happened to call one way would
         count against the candidate. None if the FP32 model finds nothing.
@@ -102,5 +102,7 @@ def bootstrap(samples: int, drops: Callable[[np.ndarray], np.ndarray]) -> tuple[
     for _ in range(0, min(max(1_000_000 // samples, 200), 1000), _RESAMPLES_AT_ONCE):
         draws = random.multinomial(samples, np.full(samples, 1 / samples), _RESAMPLES_AT_ONCE)
         found.append(drops(np.ascontiguousarray(draws.T, np.uint8)))
-    low, high = np.nanquantile(found, [0.025, 0.975])
-    return float(low), float(high)
+    low, middle, high = np.nanquantile(found, [0.025, 0.5, 0.975])
+    # A resample lacks some rare classes, which biases a mean over classes. So the interval is recentred.
+    bias = middle - drops(np.ones((samples, 1), np.uint8))[0]
+    return round(float(low - bias), 9), round(float(high - bias), 9)

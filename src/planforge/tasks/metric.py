@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Against = Literal["labels", "reference"]
-"""`reference` marks an estimate, for which the FP32 model's own probabilities stand in for labels."""
+"""`reference` marks an estimate, made from the FP32 model's own scores for want of labels."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ HEADROOM_DB = 1.0
 """The search aims this far inside the budget, since the engine is judged on other samples and a real GPU."""
 _SAMPLE_SPREAD_DB = 8.0
 """Quantization noise measured on n samples may be off by this much, divided by the square root of n."""
+_TASK_HEADROOM_DB = 3.0
+"""Half of a task's budget is left for the error of the estimate, and for chance in the validation set."""
 _TASK = "Precision trials"
 _RANGE_SECONDS, _RANK_SECONDS, _LIFT_SECONDS = 20, 60, 40
 
@@ -64,7 +66,8 @@ class _Search:
         self._reporter = reporter
         self._done = 0
         spread = _SAMPLE_SPREAD_DB / math.sqrt(len(self._trials.feeds)) if source.plan().quantized else 0
-        self._headroom = max(HEADROOM_DB, spread) if headroom is None else headroom
+        usual = _TASK_HEADROOM_DB if trials.evaluator else max(HEADROOM_DB, spread)
+        self._headroom = usual if headroom is None else headroom
         self._few_samples = trials.estimate.samples(0.6, least=2, most=32)
 
     def run(self, source: SourceModel) -> Converted:

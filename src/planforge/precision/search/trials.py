@@ -70,7 +70,7 @@ class Trials:
         self._unordered = reorderable_outputs(source.model)
         self._cases: list[tuple[Feed, Feed, FeedSamples]] = []
         session = Session(source.model, optimise=not source.prequantized)
-        wanted = self.estimate.samples(5, least=8, most=_MOST_SAMPLES)
+        wanted = self.estimate.samples(5, least=32 if evaluator else 8, most=_MOST_SAMPLES)
         available = min(len(feeds), _MOST_READ) if isinstance(feeds, Sized) else 0
         labelled = feeds.with_samples() if isinstance(feeds, Loader) else zip(feeds, repeat(()))
         for index, (feed, label) in enumerate(islice(labelled, _MOST_READ)):

@@ -101,14 +101,11 @@ class Evaluation:
         return np.asarray(table.mean(axis=0).filled(np.nan))
 
 
-def drop_interval(reference: Evaluation, candidate: Evaluation, copies: int = 1) -> tuple[float, float]:
-    """Of the reference's mAP less the candidate's. The `copies` of a photo are drawn together."""
-
-    def drops(weights: Array) -> Array:
-        weights = np.tile(weights, (copies, 1))
-        return np.asarray(reference.resampled(weights) - candidate.resampled(weights))
-
-    return bootstrap(reference.photos // copies, drops)
+def drop_interval(reference: Evaluation, candidate: Evaluation) -> tuple[float, float]:
+    """Of the reference's mAP less the candidate's."""
+    return bootstrap(
+        reference.photos, lambda counts: reference.resampled(counts) - candidate.resampled(counts)
+    )
 
 
 def lost_boxes(

@@ -15,8 +15,9 @@ from planforge.datasets.sources import some_of
 from planforge.runtime.decoding.boxes import Detections, Thresholds
 from planforge.runtime.decoding.heads import Size
 from planforge.runtime.decoding.placement import place
-from planforge.tasks.detect import coco, estimate
+from planforge.tasks.detect import coco
 from planforge.tasks.detect.coco import MAP_CONFIDENCE, Evaluation, Truth
+from planforge.tasks.detect.estimate import estimated_map
 from planforge.tasks.detect.reader import FunctionReader, HeadReader, reader_for
 from planforge.tasks.evaluator import Comparison, Evaluator, TaskSetup
 from planforge.tasks.metric import ClassScore, LostBoxes, NamedBox, TaskMetric, WorstPhoto
@@ -83,7 +84,7 @@ class Detection(Evaluator[Photo]):
         return replace(metric, interval=interval, by_class=by_class, worst=self._worst(photos, truths))
 
     def estimated(self, records: Sequence[Photo], explain: bool) -> TaskMetric | None:
-        metric = estimate.expected_map(*_sides(records), self.task.title, explain)
+        metric = estimated_map(*_sides(records), self.task.title, explain)
         if not (metric and explain):
             return metric
         confidence = self.setup.settings.confidence
@@ -91,7 +92,8 @@ class Detection(Evaluator[Photo]):
         return replace(metric, worst=self._worst(records, truths))
 
     def distortion(self, records: Sequence[Photo]) -> float:
-        return estimate.distortion(*_sides(records))
+        metric = self.estimated(records, explain=False)
+        return metric.drop if metric else 0.0
 
     def lost_boxes(self, records: Sequence[Photo]) -> LostBoxes:
         return coco.lost_boxes(*_sides(records), self.setup.settings.confidence)
