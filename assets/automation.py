@@ -14,14 +14,20 @@ import dagster as dg
 from dagster._core.definitions.target import ExecutableDefinition
 from dagster._core.remote_origin import GrpcServerCodeLocationOrigin
 
-from planforge.assets.history import DagsterRunHistory
-from planforge.assets.requests import BUILD_JOB, run_requests
+from planforge.assets.history import DagsterRunHistory, task_tags
+from planforge.assets.jobs import Launch, launches
+from planforge.assets.keys import DEVICE
+from planforge.assets.shipping import deploy_request
+from planforge.assets.table import TABLE
 from planforge.planning.planner import Planner
 from planforge.project.automation import ScheduleSettings
 from planforge.project.loader import load_project
 from planforge.project.schema import Project
+from planforge.reports.stored import table_is_due
 from planforge.runtime.errors import PlanforgeError
-from planforge.scheduling.agenda import Agenda, ask_devices
+from planforge.scheduling.agenda import Agenda, TargetWork, ask_devices, due_deployments
+from planforge.scheduling.retries import ScheduledTask
+from planforge.store.documents import digest_of
 from planforge.store.store import Store
 
 SCHEDULE, WATCH, FOLLOW_UP = "rebuild", "watch", "follow_up"
@@ -30,6 +36,7 @@ Context = TypeVar("Context")
 
 _DEVICE_TIMEOUT = 25  # seconds, of the 60 that Dagster gives a tick
 _REASONS_SHOWN = 10
+BUILD_JOB = "build"
 
 
 def automation_definitions(planner: Planner, jobs: Sequence[ExecutableDefinition]) -> dg.Definitions:
@@ -165,3 +172,44 @@ def _reload(context: dg.SensorEvaluationContext) -> None:
     """Reload the code location, as the UI's button does. A daemon on its own does so every minute."""
     if isinstance(origin := context.code_location_origin, GrpcServerCodeLocationOrigin):
         origin.create_client().reload_code(timeout=context.instance.code_server_reload_timeout)
+
+
+def run_requests(planner: Planner, agenda: Agenda) -> Iterator[dg.RunRequest]:
+    """At most one run for each target, so that order depends on no queue. Later ticks launch the rest."""
+    yield from (_first_run(planner, next_up) for next_up in agenda.next_work)
+    yield from _table(planner, agenda)
+    yield from _deployments(planner, agenda)
+
+
+def _first_run(planner: Planner, next_up: TargetWork) -> dg.RunRequest:
+    for launch in launches(planner, next_up.visits):
+        # Skip a launch that only probes: it would always come first, and every run probes anyway.
+        if launch.assets != [DEVICE]:
+            models = {asset.path[0] for asset in launch.assets}
+            return _request(launch, [task for task in next_up.tasks if task.subject in models])
+    return _request(Launch(BUILD_JOB, next_up.target, [DEVICE]), next_up.tasks)
+
+
+def _table(planner: Planner, agenda: Agenda) -> Iterator[dg.RunRequest]:
+    if not agenda.is_building and table_is_due(planner, agenda.statuses):
+        results = [[manifest.id for manifest in status.current.values()] for status in agenda.statuses]
+        task = ScheduledTask(TABLE.job, None, digest_of(results))
+        if any(results) and agenda.admits(task):
+            yield _request(TABLE, [task])
+
+
+def _deployments(planner: Planner, agenda: Agenda) -> Iterator[dg.RunRequest]:
+    free = set(agenda.done)
+    for due in due_deployments(planner, time.time()) if free else ():
+        if due.target in free and agenda.admits(due.task, once=True):
+            free.remove(due.target)
+            yield deploy_request(due)
+
+
+def _request(launch: Launch, tasks: list[ScheduledTask]) -> dg.RunRequest:
+    return dg.RunRequest(
+        job_name=launch.job,
+        partition_key=launch.target,
+        asset_selection=launch.assets,
+        tags=task_tags(tasks),
+    )

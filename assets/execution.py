@@ -11,7 +11,7 @@ from uuid import uuid4
 
 import dagster as dg
 
-from planforge.assets.catalogue import definitions_for
+from planforge.assets.definitions import definitions_for
 from planforge.assets.jobs import Launch, launches
 from planforge.assets.table import TABLE
 from planforge.planning.build import BuildSession

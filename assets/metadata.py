@@ -1,21 +1,27 @@
-"""What the UI shows of a stored result."""
+"""Steps' results and errors, as Dagster shows them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import dagster as dg
 
+from planforge.assets.keys import key_of
+from planforge.resources.store import Context, StoreResource
+from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.messages import TensorSpec
 from planforge.steps.accuracy import AccuracyFacts, AccuracyStep, verdict_of
 from planforge.steps.benchmark import BenchmarkFacts, BenchmarkStep
 from planforge.steps.convert import ConvertStep, summary_of
+from planforge.steps.core.step import Step
 from planforge.steps.engine import EngineConfig, EngineFacts, EngineStep
 from planforge.steps.registry import STEPS
-from planforge.store.documents import plain
+from planforge.store.documents import digest_of, plain
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
 Metadata = dict[str, Any]
+_DATA_VERSION_TAG = "dagster/data_version"
 
 
 def table(rows: Sequence[Mapping[str, Any]]) -> dg.TableMetadataValue:
@@ -104,3 +110,45 @@ def _shares(shares: Mapping[str, float]) -> str | None:
 
 def _shape(sizes: Iterable[int | str | None]) -> str:
     return "x".join("?" if size is None else str(size) for size in sizes)
+
+
+@contextmanager
+def plain_failures() -> Iterator[None]:
+    """Fail with the message alone where it already says what to do."""
+    try:
+        yield
+    except PlanforgeError as error:
+        raise dg.Failure(str(error), allow_retries=False) from None
+
+
+def data_version(manifest: Manifest) -> dg.DataVersion:
+    return dg.DataVersion(digest_of(manifest.outputs) if manifest.outputs else manifest.id)
+
+
+def ensure(context: Context, store: StoreResource, step: Step) -> Manifest:
+    """Make a step. If that made a stale asset upstream which was not selected, say so too."""
+    try:
+        return store.ensure(context, step)
+    finally:
+        made = store.log(context).unreported
+        made.pop(step.slot, None)
+        while made:
+            slot, manifest = made.popitem()
+            if key := key_of(slot):
+                metadata = metadata_of(store.project.planner.store, manifest)
+                tags = {_DATA_VERSION_TAG: data_version(manifest).value}
+                event = dg.AssetMaterialization(key, metadata=metadata, partition=slot.target, tags=tags)
+                context.op_execution_context.log_event(event)
+
+
+def materialised(
+    context: Context, store: StoreResource, manifest: Manifest, key: dg.AssetKey | None = None
+) -> dg.MaterializeResult[None]:
+    return dg.MaterializeResult(
+        asset_key=key,
+        data_version=data_version(manifest),
+        metadata={
+            **metadata_of(store.project.planner.store, manifest),
+            "reused": manifest.run != context.run.run_id,
+        },
+    )

@@ -8,15 +8,7 @@ from dagster._core.storage.tags import PARTITION_NAME_TAG
 
 from planforge.assets.history import task_tags
 from planforge.assets.keys import identifier, key, partitions, same_target
-from planforge.assets.metadata import table
-from planforge.assets.reporting import plain_failures
-from planforge.assets.shipments import (
-    deployment_key,
-    deployment_metadata,
-    release_event,
-    release_key,
-    release_metadata,
-)
+from planforge.assets.metadata import plain_failures, table
 from planforge.audit.findings import FAILING
 from planforge.audit.scan import Audit
 from planforge.planning.planner import Planner
@@ -24,11 +16,13 @@ from planforge.project.schema import Project
 from planforge.project.shipping import ReleaseSettings
 from planforge.project.specs import targets_of
 from planforge.releases.catalogue import release_targets, releases_of
-from planforge.releases.deploy.rollout import DeployRequest, deploy
+from planforge.releases.deploy.rollout import Delivery, DeployRequest, deploy
 from planforge.releases.publish import publish
 from planforge.releases.release import Release
+from planforge.resources.instance import open_instance
 from planforge.resources.store import StoreResource
 from planforge.scheduling.agenda import DueDeployment
+from planforge.store.store import Store
 
 AUDIT = "audit"
 
@@ -178,4 +172,57 @@ def _schedule(project: Project, job: Any, target: str) -> dg.ScheduleDefinition:
         execution_fn=lambda context: dg.RunRequest(tags={PARTITION_NAME_TAG: target}),
         default_status=dg.DefaultScheduleStatus.RUNNING,
         description=f"Audits what is deployed on {target}.",
+    )
+
+
+def release_key(name: str) -> dg.AssetKey:
+    return key(name, "release")
+
+
+def deployment_key(name: str) -> dg.AssetKey:
+    return key(name, "deployment")
+
+
+def release_metadata(release: Release) -> dict[str, Any]:
+    rows = [
+        {
+            "model": model,
+            "variant": member.variant,
+            "because": member.chosen_because,
+            "accuracy": f"{member.check.basis}, on {member.check.data} data",
+            "latency_ms": member.latency.p50 if member.latency else None,
+            "sha256": member.sha256,
+        }
+        for model, member in release.models.items()
+    ]
+    return {"id": release.id, "engines": table(rows), "signed_by": release.signed_by}
+
+
+def deployment_metadata(deliveries: Sequence[Delivery]) -> dict[str, Any]:
+    columns = ("host", "path", "result", "live", "reason")
+    rows = [{column: getattr(each, column) for column in columns} for each in deliveries]
+    return {"live": ", ".join(sorted({each.live or "none" for each in deliveries})), "hosts": table(rows)}
+
+
+def release_event(release: Release) -> dg.AssetMaterialization:
+    return _event(release_key(release.name), release.target, release.id, release_metadata(release))
+
+
+def deployment_event(name: str, target: str, deliveries: Sequence[Delivery]) -> dg.AssetMaterialization:
+    metadata = deployment_metadata(deliveries)
+    return _event(deployment_key(name), target, metadata["live"], metadata)
+
+
+def report(store: Store, events: Sequence[dg.AssetMaterialization]) -> None:
+    """Record events that happened outside any Dagster run."""
+    with open_instance(store) as instance:
+        for event in events:
+            instance.report_runless_asset_event(event)
+
+
+def _event(
+    asset: dg.AssetKey, target: str, version: str, metadata: dict[str, Any]
+) -> dg.AssetMaterialization:
+    return dg.AssetMaterialization(
+        asset, metadata=metadata, partition=target, tags={"dagster/data_version": version}
     )

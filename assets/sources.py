@@ -7,12 +7,10 @@ from pathlib import Path
 import dagster as dg
 
 from planforge.assets.keys import DEVICE, dataset_key, identifier, key, partitions
-from planforge.assets.metadata import table, tensors
-from planforge.assets.reporting import plain_failures
+from planforge.assets.metadata import plain_failures, table, tensors
 from planforge.project.schema import Project
 from planforge.resources.gpu import GpuResource
-from planforge.resources.project import ProjectResource
-from planforge.resources.store import StoreResource
+from planforge.resources.store import ProjectResource, StoreResource
 from planforge.store.documents import digest_of
 
 _PREVIEWED_SAMPLES = 10

@@ -5,12 +5,10 @@ from collections.abc import Iterator, Sequence
 import dagster as dg
 
 from planforge.assets.keys import DEVICE, identifier, key, partitions, same_target
-from planforge.assets.metadata import metadata_of, state_metadata
-from planforge.assets.reporting import ensure, materialised, plain_failures
+from planforge.assets.metadata import ensure, materialised, metadata_of, plain_failures, state_metadata
 from planforge.project.specs import targets_of
 from planforge.resources.gpu import GpuResource
-from planforge.resources.run_log import Context
-from planforge.resources.store import StoreResource
+from planforge.resources.store import Context, StoreResource
 from planforge.steps.core.plans import ModelPlan
 from planforge.steps.core.records import CheckFacts
 from planforge.steps.core.step import Asset, AssetKey, Step, VariantStep

@@ -7,10 +7,9 @@ import dagster as dg
 
 from planforge.assets.jobs import Launch
 from planforge.assets.keys import BENCHMARK_TABLE, key
-from planforge.assets.metadata import Metadata, table
-from planforge.assets.reporting import plain_failures
-from planforge.planning.failures import Failure
+from planforge.assets.metadata import Metadata, plain_failures, table
 from planforge.planning.planner import Planner
+from planforge.planning.watcher import Failure
 from planforge.project.specs import targets_of
 from planforge.reports import text
 from planforge.reports.row import Row, grouped

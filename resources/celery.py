@@ -10,7 +10,7 @@ from dagster_celery.make_app import make_app
 from dagster_celery.tasks import create_execute_job_task
 
 from planforge.runtime.errors import InputError
-from planforge.sources.fleet import SERVES_VARIABLE
+from planforge.sources.devices import SERVES_VARIABLE
 
 
 def _app() -> Celery:

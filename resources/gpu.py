@@ -6,7 +6,7 @@ from typing import TypeVar
 import dagster as dg
 from pydantic import Field, PrivateAttr
 
-from planforge.resources.project import ProjectResource
+from planforge.resources.store import ProjectResource
 from planforge.runtime.errors import UnreachableError
 from planforge.runtime.messages import Request
 from planforge.runtime.progress import SILENT, Reporter

@@ -1,21 +1,87 @@
-"""The store, as a run writes to it."""
+"""The project and its store as a run uses them, and the run's log."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 
 import dagster as dg
-from pydantic import AwareDatetime, PrivateAttr, TypeAdapter, ValidationError
+from pydantic import AwareDatetime, Field, PrivateAttr, TypeAdapter, ValidationError
 
+from planforge.planning.planner import Planner
 from planforge.planning.runner import Runner
-from planforge.planning.watcher import Watcher
-from planforge.resources.project import ProjectResource
-from planforge.resources.run_log import Context, RunLog
+from planforge.planning.watcher import Failure, Watcher
+from planforge.project.loader import load_project
 from planforge.runtime.errors import InputError
-from planforge.runtime.progress import Reporter
+from planforge.runtime.progress import Level, Reporter
 from planforge.steps.core.step import Step
-from planforge.store.manifest import Manifest
+from planforge.store.manifest import Manifest, Slot, timestamp
 
+Context = dg.AssetExecutionContext | dg.AssetCheckExecutionContext
+
+_SECONDS_BETWEEN_PROGRESS = 5.0  # each line is a row in Dagster's database
 FORCE_TAG = "planforge/force"
 """On a run: make again the selected assets, unless they were made since the run, or this tag's time."""
+
+
+class ProjectResource(dg.ConfigurableResource["ProjectResource"]):
+    """The project and its planner. The file is read when a run starts, so the whole run sees one version."""
+
+    path: str = Field(description="The project file.")
+
+    _planner: Planner | None = PrivateAttr(default=None)
+
+    @property
+    def planner(self) -> Planner:
+        if self._planner is None:
+            self._planner = Planner(load_project(self.path))
+        return self._planner
+
+    @contextmanager
+    def yield_for_execution(self, context: dg.InitResourceContext) -> Iterator["ProjectResource"]:
+        with self.planner.store.running(context.run.run_id if context.run else "none"):
+            try:
+                yield self
+            finally:
+                self.planner.sources.save()
+
+
+class RunLog(Watcher):
+    def __init__(self, context: Context, terminal: Watcher) -> None:
+        self.context = context
+        """Of the asset that is running now."""
+        self.started = timestamp()
+        self.unreported: dict[Slot, Manifest] = {}
+        """What was made since an asset last reported."""
+        self._terminal = terminal
+
+    def reporter(self, subject: str) -> Reporter:
+        return _RunReporter(self.context.log, self._terminal.reporter(subject))
+
+    def made(self, slot: Slot, result: Manifest) -> None:
+        self.unreported[slot] = result
+        self._terminal.made(slot, result)
+
+    def failed(self, slot: Slot, failure: Failure) -> None:
+        self._terminal.failed(slot, failure)
+
+
+class _RunReporter(Reporter):
+    def __init__(self, log: dg.DagsterLogManager, terminal: Reporter) -> None:
+        self._log = log
+        self._terminal = terminal
+        self._last_progress = time.monotonic()
+
+    def log(self, level: Level, message: str) -> None:
+        self._terminal.log(level, message)
+        if level != "debug":
+            self._log.log(level.upper(), message)
+
+    def progress(self, task: str, done: int, total: int | None) -> None:
+        self._terminal.progress(task, done, total)
+        if time.monotonic() - self._last_progress > _SECONDS_BETWEEN_PROGRESS:
+            self._last_progress = time.monotonic()
+            self._log.info(f"{task}: {done}" + (f" of {total}" if total else ""))
 
 
 class StoreResource(dg.ConfigurableResource["StoreResource"]):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import planforge  # noqa: F401  it turns ONNX Runtime's telemetry off, before any test imports that
-from planforge.planning.interrupts import heed_interrupts
+from planforge.planning.watcher import heed_interrupts
 from tests.support.programs import find_program
 from tests.support.warm.databases import remember_set_up
 

@@ -19,7 +19,7 @@ from dagster._core.scheduler import instigation
 
 from planforge.assets import automation
 from planforge.assets.definitions import load_definitions
-from planforge.planning.failures import Failure
+from planforge.planning.watcher import Failure
 from planforge.reports.table import update_table
 from planforge.sources.devices import Devices
 from planforge.steps.prepare import PrepareStep

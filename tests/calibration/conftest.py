@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from planforge.calibration.gpu import GpuPass
+from planforge.calibration.collect import GpuPass
 from planforge.runtime import builder
 from planforge.runtime.cuda.driver import open_gpu
 from planforge.runtime.messages import BuilderOptions, Job, Probe

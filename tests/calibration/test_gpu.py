@@ -7,8 +7,7 @@ import onnx_ir as ir
 import pytest
 
 from planforge.calibration.binning import histogram_of
-from planforge.calibration.collect import collect
-from planforge.calibration.gpu import GpuPass
+from planforge.calibration.collect import GpuPass, collect
 from planforge.calibration.statistics import Statistics
 from planforge.datasets.generated import generate
 from planforge.runtime.builder.histogram import Histogram

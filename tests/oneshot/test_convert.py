@@ -8,7 +8,7 @@ import pytest
 import planforge as library
 from planforge.calibration.cache import CalibrationCache
 from planforge.graph.io.files import read_signature
-from planforge.oneshot.plugins import plugin_sections
+from planforge.oneshot.flags import plugin_sections
 from tests.support import models
 from tests.support.projects import planforge
 

@@ -3,7 +3,7 @@ import time
 import dagster as dg
 import pytest
 
-from planforge.assets.catalogue import definitions_for
+from planforge.assets.definitions import definitions_for
 from planforge.assets.shipping import deploy_request
 from planforge.resources.instance import open_instance
 from planforge.scheduling.agenda import due_deployments

@@ -10,7 +10,7 @@ from in_toto_attestation.v1.statement import Statement
 
 from planforge.project.shipping import Destination, ReleaseSettings
 from planforge.releases import gates
-from planforge.releases.choice import pick
+from planforge.releases.draft import pick
 from planforge.releases.gates import GateError
 from planforge.releases.ledger import Ledger
 from planforge.releases.release import Timing

@@ -1,4 +1,4 @@
-from planforge.assets.catalogue import definitions_for
+from planforge.assets.definitions import definitions_for
 from planforge.assets.execution import launcher_for
 from planforge.assets.keys import BENCHMARK_TABLE
 from planforge.assets.table import TABLE

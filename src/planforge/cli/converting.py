@@ -9,9 +9,8 @@ from planforge.cli import flags
 from planforge.cli.flag_names import in_flags, naming_flags
 from planforge.cli.flags import AsJson, Verbose
 from planforge.cli.terminal import Terminal, complain, print_json, say
-from planforge.oneshot.pictures import SampleFlags
+from planforge.oneshot.flags import SampleFlags, ShapeFlags
 from planforge.oneshot.scratch import given
-from planforge.oneshot.shapes import ShapeFlags
 from planforge.precision.formats import FORMATS
 from planforge.reports.text import size
 from planforge.runtime.errors import InputError

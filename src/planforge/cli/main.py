@@ -10,7 +10,7 @@ import typer
 from planforge import __version__
 from planforge.cli import building, converting, reporting, setup, shipping
 from planforge.cli.terminal import complain, say
-from planforge.planning.interrupts import heed_interrupts
+from planforge.planning.watcher import heed_interrupts
 from planforge.runtime.errors import PlanforgeError
 
 _COMMANDS: list[Callable[..., None]] = [

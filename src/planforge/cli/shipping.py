@@ -239,11 +239,11 @@ def _show_in_dagster(
     if not (switched or (made and not deliveries)):
         return
     try:
-        from planforge.assets import shipments
+        from planforge.assets import shipping
 
-        events = [shipments.release_event(made)] if made else []
-        events += [shipments.deployment_event(name, target, deliveries)] if switched else []
-        shipments.report(planner.store, events)
+        events = [shipping.release_event(made)] if made else []
+        events += [shipping.deployment_event(name, target, deliveries)] if switched else []
+        shipping.report(planner.store, events)
     except Exception as error:
         complain(f"warning: this will not show in `planforge ui`: {error}")
 

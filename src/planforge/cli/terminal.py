@@ -12,8 +12,7 @@ from datetime import UTC, datetime
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from planforge.planning.failures import Failure
-from planforge.planning.watcher import Watcher
+from planforge.planning.watcher import Failure, Watcher
 from planforge.reports.text import one_line, printable
 from planforge.runtime.progress import Level, Reporter
 from planforge.store.documents import plain

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from planforge.maintenance.retention import kept_releases, results
+from planforge.maintenance.gc import kept_releases, results
 from planforge.planning.planner import Planner
 from planforge.releases.ledger import Ledger
 from planforge.releases.release import PROVENANCE_FILES

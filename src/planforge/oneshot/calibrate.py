@@ -7,11 +7,9 @@ from pathlib import Path
 from planforge.calibration.cache import CalibrationCache, assume_version
 from planforge.graph.io.files import read_signature
 from planforge.oneshot.convert import build_to, companions, tell_assumptions
-from planforge.oneshot.pictures import SampleFlags
-from planforge.oneshot.plugins import plugin_sections
+from planforge.oneshot.flags import SampleFlags, ShapeFlags, plugin_sections
 from planforge.oneshot.record import Record
 from planforge.oneshot.scratch import TARGET, Section, given, models_files, require_writable, scratch_project
-from planforge.oneshot.shapes import ShapeFlags
 from planforge.planning.planner import Planner
 from planforge.planning.runner import Runner
 from planforge.planning.watcher import Watcher

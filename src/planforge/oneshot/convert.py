@@ -8,12 +8,10 @@ from pathlib import Path
 from planforge.datasets.settings import ImageSettings
 from planforge.graph.io.files import read_signature
 from planforge.graph.signature import Signature
-from planforge.oneshot.pictures import SampleFlags
-from planforge.oneshot.plugins import plugin_sections
+from planforge.oneshot.flags import SampleFlags, ShapeFlags, plugin_sections
 from planforge.oneshot.ranges import narrowed
 from planforge.oneshot.record import Record, record_of
 from planforge.oneshot.scratch import TARGET, Section, given, models_files, require_writable, scratch_project
-from planforge.oneshot.shapes import ShapeFlags
 from planforge.planning.planner import Planner
 from planforge.planning.runner import Runner
 from planforge.planning.watcher import NOBODY, Watcher

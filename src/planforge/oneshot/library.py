@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from planforge.oneshot.convert import Conversion, convert
-from planforge.oneshot.pictures import SampleFlags
+from planforge.oneshot.flags import SampleFlags, ShapeFlags
 from planforge.oneshot.scratch import given
-from planforge.oneshot.shapes import ShapeFlags
 from planforge.planning.watcher import Watcher
 from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.progress import Level, Reporter

@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from planforge.planning.failures import Failure
 from planforge.planning.planner import Planner
 from planforge.planning.status import EngineStatus, engine_status
-from planforge.planning.watcher import Watcher
+from planforge.planning.watcher import Failure, Watcher
 from planforge.project.schema import Project
 from planforge.project.specs import Scope, engine_specs
 from planforge.runtime.progress import Reporter
-from planforge.sources.fleet import require_within_reach
+from planforge.sources.devices import require_within_reach
 from planforge.steps.core.step import Step, with_ancestors
 from planforge.store.manifest import Manifest, Slot, timestamp
 

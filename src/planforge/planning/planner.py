@@ -1,11 +1,12 @@
 """The one planner behind `status`, `build`, the schedule and the sensor: which steps are due."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
 from planforge.lineage.revocations import Revocations
-from planforge.planning.failures import Failure, Failures
+from planforge.planning.watcher import Failure
 from planforge.project.schema import Project
 from planforge.project.specs import EngineSpec
 from planforge.runtime.errors import InputError
@@ -28,6 +29,30 @@ class StepStatus:
     result: Manifest | None = None
     failure: Failure | None = None
     """Its own last failure with this key."""
+
+
+@dataclass(frozen=True)
+class _FailureNote:
+    key: str
+    failure: Failure
+
+
+class Failures:
+    """The last failure of each step, so that `status` can explain it and the schedule does not repeat it."""
+
+    def __init__(self, store: Store) -> None:
+        self._notes = store.notes("failures")
+
+    def get(self, slot: Slot, key: str) -> Failure | None:
+        note = self._notes.read(slot.note_name, _FailureNote)
+        return note.failure if note and note.key == key else None
+
+    def put(self, slot: Slot, key: str, failure: Failure) -> None:
+        with suppress(OSError):  # the failure may be that the disk is full
+            self._notes.put(slot.note_name, _FailureNote(key, failure))
+
+    def clear(self, slot: Slot) -> None:
+        self._notes.drop(slot.note_name)
 
 
 class Planner:

@@ -10,9 +10,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from planforge.planning.failures import Failure
-from planforge.planning.interrupts import heed_interrupts
-from planforge.planning.watcher import Watcher
+from planforge.planning.watcher import Failure, Watcher, heed_interrupts
 from planforge.runtime.progress import Level, Reporter
 from planforge.store.manifest import Manifest, Slot
 

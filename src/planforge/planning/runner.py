@@ -10,9 +10,8 @@ from pathlib import Path
 from filelock import Timeout
 
 from planforge import __version__
-from planforge.planning.failures import Failure, TransientError
 from planforge.planning.planner import Planner
-from planforge.planning.watcher import NOBODY, Watcher
+from planforge.planning.watcher import NOBODY, Failure, TransientError, Watcher
 from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.progress import Reporter
 from planforge.steps.core.context import StepContext

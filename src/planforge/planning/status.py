@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from planforge.planning.failures import Failure
 from planforge.planning.planner import Planner
 from planforge.planning.reasons import reasons_for
+from planforge.planning.watcher import Failure
 from planforge.project.specs import EVERYTHING, EngineSpec, Scope, engine_specs
 from planforge.runtime.errors import PlanforgeError
 from planforge.sources.devices import NeverReachedError

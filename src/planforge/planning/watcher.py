@@ -1,8 +1,29 @@
-"""Following a build from outside."""
+"""Following a build from outside: its results, its failures, and interrupting it."""
 
-from planforge.planning.failures import Failure
+import signal
+from dataclasses import dataclass
+
+from planforge.runtime.errors import PlanforgeError, UnreachableError
 from planforge.runtime.progress import SILENT, Reporter
 from planforge.store.manifest import Manifest, Slot
+
+
+class TransientError(PlanforgeError):
+    """A failure that says nothing about the step itself, such as a full disk."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    exit_status: int = 1
+    passing: bool = False
+    """Whether the same key may well succeed next time."""
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        if isinstance(error, PlanforgeError):
+            return cls(str(error), error.exit_status, isinstance(error, TransientError | UnreachableError))
+        return cls(f"planforge itself failed with {error!r}; the run in `planforge ui` has the traceback")
 
 
 class Watcher:
@@ -20,3 +41,13 @@ class Watcher:
 
 
 NOBODY = Watcher()
+
+
+def heed_interrupts() -> None:
+    """Tidy up on SIGTERM as on Ctrl-C.
+
+    A shell ignores SIGINT for whatever it starts with `&`. That cannot stand: after each run Dagster gives
+    SIGTERM the handler of SIGINT, and its server stops in good order only on the latter.
+    """
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)

@@ -1,17 +1,19 @@
-"""What the store knows of each target's device, and asking the devices again."""
+"""What the store knows of each target's device, and which devices this machine may probe."""
 
+import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from planforge.project.schema import Project
-from planforge.runtime.errors import PlanforgeError
+from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.progress import SILENT, Reporter
-from planforge.sources.fleet import require_within_reach
 from planforge.sources.plugins import files_on_target
 from planforge.store.store import Store
 from planforge.targets.devices import KnownDevice, last_known, observe
 from planforge.targets.worker import Worker
+
+SERVES_VARIABLE = "PLANFORGE_SERVES"
 
 
 class NeverReachedError(PlanforgeError):
@@ -72,3 +74,18 @@ class Devices:
         self._store.create()
         with ThreadPoolExecutor(max_workers=32) as pool:
             list(pool.map(ask, set(targets)))
+
+
+def within_reach(project: Project, target: str) -> bool:
+    """In a fleet, a target without `ssh` is the machine that serves its queue, and no other."""
+    served = os.environ.get(SERVES_VARIABLE, "").split(",")
+    return not project.fleet or bool(project.targets[target].ssh) or target in served
+
+
+def require_within_reach(project: Project, targets: Iterable[str]) -> None:
+    if elsewhere := sorted({target for target in targets if not within_reach(project, target)}):
+        raise InputError(
+            f"This project has `fleet: true`, so only the machine that serves its queue can act as target "
+            f"{', '.join(elsewhere)}. Launch the run from `planforge ui`, or choose others with --target. "
+            f"On that machine itself, set {SERVES_VARIABLE}={elsewhere[0]}."
+        )

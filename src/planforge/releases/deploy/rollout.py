@@ -25,7 +25,7 @@ from planforge.runtime.deploy.deployment import (
 )
 from planforge.runtime.errors import InputError, PlanforgeError, UnreachableError
 from planforge.runtime.messages import Probe
-from planforge.sources.fleet import require_within_reach
+from planforge.sources.devices import require_within_reach
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.documents import digest_of, typed
 from planforge.targets.worker import Worker

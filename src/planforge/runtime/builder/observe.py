@@ -15,7 +15,7 @@ import numpy as np
 from planforge.runtime.builder.histogram import BINS, Histogram, write_histograms
 from planforge.runtime.builder.network import ParsedNetwork, parse
 from planforge.runtime.cuda.driver import GpuResources, Grid
-from planforge.runtime.inference.buffers import Buffer
+from planforge.runtime.inference.arrays import Buffer
 from planforge.runtime.inference.engine import Engine
 from planforge.runtime.messages import Observe, Plan, Shape
 from planforge.runtime.samples import Feed, read_samples

@@ -16,7 +16,7 @@ import numpy as np
 from planforge.runtime.device import host
 from planforge.runtime.errors import InputError
 from planforge.runtime.inference import queries
-from planforge.runtime.inference.buffers import pinned_array
+from planforge.runtime.inference.arrays import pinned_array
 from planforge.runtime.inference.engine import Engine, locate, open_executor
 from planforge.runtime.inference.executor import Executor, QuerySlot
 from planforge.runtime.messages import Benchmark, Latency, Measurement, Plan, Plugin, Shape

@@ -14,7 +14,7 @@ import numpy as np
 
 from planforge.runtime.cuda.driver import GpuResources
 from planforge.runtime.errors import InputError, PlanforgeError
-from planforge.runtime.inference.buffers import Buffer
+from planforge.runtime.inference.arrays import Buffer
 from planforge.runtime.inference.loaded_engine import LoadedEngine
 from planforge.runtime.messages import Profile, Shape
 from planforge.runtime.tensorrt.tensors import choose_profile, show_range, show_shape, show_shapes, within

@@ -12,8 +12,7 @@ import numpy as np
 from planforge.runtime.cuda.driver import NoGpuError, open_gpu
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import expanded
-from planforge.runtime.inference.arrays import MAPPINGS
-from planforge.runtime.inference.buffers import pinned_array
+from planforge.runtime.inference.arrays import MAPPINGS, pinned_array
 from planforge.runtime.inference.executor import Executor, QuerySlot
 from planforge.runtime.inference.release import find_plan
 from planforge.runtime.messages import Plan, Plugin, Profile, Shape, TensorSpec

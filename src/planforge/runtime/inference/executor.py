@@ -12,8 +12,7 @@ import numpy as np
 
 from planforge.runtime.cuda.driver import Gpu, GpuResources
 from planforge.runtime.errors import InputError, PlanforgeError
-from planforge.runtime.inference.arrays import Array, DeviceArray, IoTensors
-from planforge.runtime.inference.buffers import Buffer
+from planforge.runtime.inference.arrays import Array, Buffer, DeviceArray, IoTensors
 from planforge.runtime.inference.contexts import ContextPool, ExecutionContext
 from planforge.runtime.inference.loaded_engine import LoadedEngine
 from planforge.runtime.messages import Infer, Plan, Shape

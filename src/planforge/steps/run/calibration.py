@@ -4,15 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from planforge.calibration.cache import DEFAULT_TENSORRT, CalibrationCache, algorithm_for
-from planforge.calibration.collect import collect
-from planforge.calibration.gpu import GpuPass
+from planforge.calibration.collect import GpuPass, collect
 from planforge.calibration.statistics import Statistics, choose_ranges
 from planforge.datasets.loader import Loader
 from planforge.graph.io.files import load, save
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Calibrate, Network
 from planforge.runtime.tensorrt.header import version_number
-from planforge.sources.fleet import within_reach
+from planforge.sources.devices import within_reach
 from planforge.steps.calibrate import CalibrateFacts, CalibrateStep, RangesConfig
 from planforge.steps.core.context import StepContext, StepResult
 from planforge.steps.run.graphs import for_target, prepared_model, sized_model
