@@ -96,8 +96,7 @@ def _evaluation_fn(
 
 
 class _Outdated(PlanforgeError):
-    def __init__(self) -> None:
-        super().__init__("The project has changed, and is being loaded again.")
+    """The loaded definitions no longer match the project file."""
 
 
 @dataclass(frozen=True)
@@ -158,7 +157,7 @@ class _Ticks:
         """A new planner for the project file as it is now. Raises if the loaded definitions no longer fit."""
         planner = Planner(load_project(self.project.path))
         if planner.project != self.project or _cache_partitions(planner) != self.cache_partitions:
-            raise _Outdated
+            raise _Outdated("The project has changed, and is being loaded again.")
         planner.sources.save()
         return Planner(planner.project)  # a new one, since the first has cached what it read
 
@@ -208,8 +207,5 @@ def _deployments(planner: Planner, agenda: Agenda) -> Iterator[dg.RunRequest]:
 
 def _request(launch: Launch, tasks: list[ScheduledTask]) -> dg.RunRequest:
     return dg.RunRequest(
-        job_name=launch.job,
-        partition_key=launch.target,
-        asset_selection=launch.assets,
-        tags=task_tags(tasks),
+        job_name=launch.job, partition_key=launch.target, asset_selection=launch.assets, tags=task_tags(tasks)
     )

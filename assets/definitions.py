@@ -36,10 +36,7 @@ def definitions_for(planner: Planner, terminal: Watcher | None = None) -> dg.Def
     """With a `terminal`, they are for runs in this process, whose devices it has just asked."""
     project = planner.project
     models = [planner.model(name) for name in project.models]
-    building = [
-        *source_assets(project),
-        *(asset for model in models for asset in step_assets(model)),
-    ]
+    building = [*source_assets(project), *(asset for model in models for asset in step_assets(model))]
     # Configured at launch, it is one object for the whole run rather than one for each resource that uses it.
     shared = ProjectResource.configure_at_launch(path=str(project.path))
     core = dg.Definitions(

@@ -44,7 +44,8 @@ class DagsterRunHistory:
         for record in self._instance.get_run_records(dg.RunsFilter(statuses=statuses)):
             run = record.dagster_run
             found = store.run_state(run.run_id)
-            if found == "dead" or (found == "unknown" and _is_automatic(run) and self._is_silent(record)):
+            is_automatic = any(tag.startswith(_TASK_TAG) for tag in run.tags)
+            if found == "dead" or (found == "unknown" and is_automatic and self._is_silent(record)):
                 if run.status == _STATUS.CANCELING:
                     self._instance.report_run_canceled(run)
                 else:
@@ -80,10 +81,6 @@ class DagsterRunHistory:
         last = self._instance.get_records_for_run(record.dagster_run.run_id, limit=1, ascending=False).records
         heard = last[0].timestamp if last else record.create_timestamp.timestamp()
         return time.time() - heard > _LONGEST_SILENCE
-
-
-def _is_automatic(run: dg.DagsterRun) -> bool:
-    return any(tag.startswith(_TASK_TAG) for tag in run.tags)
 
 
 def _attempt(record: dg.RunRecord) -> Attempt:

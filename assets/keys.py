@@ -13,14 +13,11 @@ from planforge.store.manifest import Slot
 
 DEVICE = dg.AssetKey(step.DEVICE)
 BENCHMARK_TABLE = dg.AssetKey("benchmark_table")
+_static_partitions = cache(dg.StaticPartitionsDefinition)
 
 
 def key(*parts: str) -> dg.AssetKey:
     return dg.AssetKey(list(parts))
-
-
-def dataset_key(name: str) -> dg.AssetKey:
-    return key("datasets", name)
 
 
 def key_of(slot: Slot) -> dg.AssetKey | None:
@@ -31,17 +28,12 @@ def key_of(slot: Slot) -> dg.AssetKey | None:
 
 def partitions(targets: Iterable[str]) -> dg.StaticPartitionsDefinition:
     """Each asset has just the targets that it is built for."""
-    return _shared(tuple(targets))
+    return _static_partitions(tuple(targets))
 
 
 def same_target(key: dg.AssetKey) -> dg.AssetDep:
     """Between different sets of targets, Dagster would otherwise have each depend on all."""
     return dg.AssetDep(key, partition_mapping=dg.IdentityPartitionMapping())
-
-
-@cache
-def _shared(targets: tuple[str, ...]) -> dg.StaticPartitionsDefinition:
-    return dg.StaticPartitionsDefinition(targets)
 
 
 def identifier(*parts: str) -> str:

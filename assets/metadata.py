@@ -21,7 +21,6 @@ from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
 Metadata = dict[str, Any]
-_DATA_VERSION_TAG = "dagster/data_version"
 
 
 def table(rows: Sequence[Mapping[str, Any]]) -> dg.TableMetadataValue:
@@ -125,6 +124,14 @@ def data_version(manifest: Manifest) -> dg.DataVersion:
     return dg.DataVersion(digest_of(manifest.outputs) if manifest.outputs else manifest.id)
 
 
+def materialization(
+    key: dg.AssetKey, target: str | None, version: str, metadata: Metadata
+) -> dg.AssetMaterialization:
+    """An event for an asset that was made outside its own op."""
+    tags = {"dagster/data_version": version}
+    return dg.AssetMaterialization(key, metadata=metadata, partition=target, tags=tags)
+
+
 def ensure(context: Context, store: StoreResource, step: Step) -> Manifest:
     """Make a step. If that made a stale asset upstream which was not selected, say so too."""
     try:
@@ -136,19 +143,5 @@ def ensure(context: Context, store: StoreResource, step: Step) -> Manifest:
             slot, manifest = made.popitem()
             if key := key_of(slot):
                 metadata = metadata_of(store.project.planner.store, manifest)
-                tags = {_DATA_VERSION_TAG: data_version(manifest).value}
-                event = dg.AssetMaterialization(key, metadata=metadata, partition=slot.target, tags=tags)
+                event = materialization(key, slot.target, data_version(manifest).value, metadata)
                 context.op_execution_context.log_event(event)
-
-
-def materialised(
-    context: Context, store: StoreResource, manifest: Manifest, key: dg.AssetKey | None = None
-) -> dg.MaterializeResult[None]:
-    return dg.MaterializeResult(
-        asset_key=key,
-        data_version=data_version(manifest),
-        metadata={
-            **metadata_of(store.project.planner.store, manifest),
-            "reused": manifest.run != context.run.run_id,
-        },
-    )

@@ -8,7 +8,7 @@ from dagster._core.storage.tags import PARTITION_NAME_TAG
 
 from planforge.assets.history import task_tags
 from planforge.assets.keys import identifier, key, partitions, same_target
-from planforge.assets.metadata import plain_failures, table
+from planforge.assets.metadata import materialization, plain_failures, table
 from planforge.audit.findings import FAILING
 from planforge.audit.scan import Audit
 from planforge.planning.planner import Planner
@@ -39,9 +39,9 @@ def shipping_definitions(planner: Planner) -> dg.Definitions:
             assets += [_deployment(name, deployed), _audit(name, deployed)]
             description = f"Releases what is built of {name}, deploys it and audits it."
             jobs.append(
-                dg.define_asset_job(_deploy_job(name), [deployment_key(name)], description=description)
+                dg.define_asset_job(_deploy_job(name), [key(name, "deployment")], description=description)
             )
-            audited.setdefault(deployed, []).append(dg.AssetCheckKey(deployment_key(name), AUDIT))
+            audited.setdefault(deployed, []).append(dg.AssetCheckKey(key(name, "deployment"), AUDIT))
     schedules = []
     for group, checks in audited.items():  # a run cannot mix two sets of partitions
         job = dg.define_asset_job(
@@ -68,9 +68,8 @@ def _deploy_job(name: str) -> str:
 def _engines(project: Project, settings: ReleaseSettings, targets: Sequence[str]) -> Iterator[dg.AssetDep]:
     for model in settings.models:
         for variant in project.models[model].variants:
-            if settings.variant_of(model) in (None, variant) and set(
-                targets_of(project, model, variant)
-            ) & set(targets):
+            shared_targets = set(targets_of(project, model, variant)) & set(targets)
+            if settings.variant_of(model) in (None, variant) and shared_targets:
                 yield from (same_target(key(model, variant, asset)) for asset in ("engine", "benchmark"))
 
 
@@ -97,7 +96,7 @@ def _release(name: str, targets: Sequence[str], engines: list[dg.AssetDep]) -> d
     )
 
     @dg.multi_asset(
-        name=identifier(name, "release"), specs=[_spec(release_key(name), description, targets, engines)]
+        name=identifier(name, "release"), specs=[_spec(key(name, "release"), description, targets, engines)]
     )
     def release(context: dg.AssetExecutionContext, store: StoreResource) -> dg.MaterializeResult[None]:
         with plain_failures():
@@ -109,13 +108,13 @@ def _release(name: str, targets: Sequence[str], engines: list[dg.AssetDep]) -> d
 
 def _deployment(name: str, targets: Sequence[str]) -> dg.AssetsDefinition:
     description = "The release, live on each host. A host that was rolled back is left to `planforge deploy`."
-    spec = _spec(deployment_key(name), description, targets, [same_target(release_key(name))])
+    spec = _spec(key(name, "deployment"), description, targets, [same_target(key(name, "release"))])
 
     @dg.multi_asset(name=identifier(name, "deployment"), specs=[spec])
     def deployment(context: dg.AssetExecutionContext, store: StoreResource) -> dg.MaterializeResult[None]:
         with plain_failures():
             release = _published(context, store, name)
-            if release_key(name) not in context.job_def.asset_layer.executable_asset_keys:
+            if key(name, "release") not in context.job_def.asset_layer.executable_asset_keys:
                 context.log_event(release_event(release))
             request = DeployRequest(name, context.partition_key, by_hand=False, run=context.run.run_id)
             deliveries = deploy(store.project.planner, release, request, store.log(context))
@@ -130,7 +129,7 @@ def _deployment(name: str, targets: Sequence[str]) -> dg.AssetsDefinition:
 def _audit(name: str, targets: Sequence[str]) -> dg.AssetsDefinition:
     spec = dg.AssetCheckSpec(
         AUDIT,
-        asset=deployment_key(name),
+        asset=key(name, "deployment"),
         description="The bytes on each host: as deployed, not revoked, and loadable there.",
         partitions_def=partitions(targets),
     )
@@ -142,13 +141,8 @@ def _audit(name: str, targets: Sequence[str]) -> dg.AssetsDefinition:
             chosen = [context.partition_key] if context.has_partition_key else targets
             findings = [each for target in chosen for each in audit.target(target, name=name)]
         rows = [
-            {
-                "host": each.host,
-                "file": each.path,
-                "verdict": each.verdict,
-                "reasons": "; ".join(each.reasons),
-            }
-            for each in findings
+            {"host": one.host, "file": one.path, "verdict": one.verdict, "reasons": "; ".join(one.reasons)}
+            for one in findings
         ]
         found = [f"{each.host or 'here'}: {each.verdict}" for each in findings if each.verdict != "current"]
         grave = audit.problems or any(each.verdict in FAILING for each in findings)
@@ -175,14 +169,6 @@ def _schedule(project: Project, job: Any, target: str) -> dg.ScheduleDefinition:
     )
 
 
-def release_key(name: str) -> dg.AssetKey:
-    return key(name, "release")
-
-
-def deployment_key(name: str) -> dg.AssetKey:
-    return key(name, "deployment")
-
-
 def release_metadata(release: Release) -> dict[str, Any]:
     rows = [
         {
@@ -205,24 +191,16 @@ def deployment_metadata(deliveries: Sequence[Delivery]) -> dict[str, Any]:
 
 
 def release_event(release: Release) -> dg.AssetMaterialization:
-    return _event(release_key(release.name), release.target, release.id, release_metadata(release))
+    asset = key(release.name, "release")
+    return materialization(asset, release.target, release.id, release_metadata(release))
 
 
-def deployment_event(name: str, target: str, deliveries: Sequence[Delivery]) -> dg.AssetMaterialization:
-    metadata = deployment_metadata(deliveries)
-    return _event(deployment_key(name), target, metadata["live"], metadata)
-
-
-def report(store: Store, events: Sequence[dg.AssetMaterialization]) -> None:
-    """Record events that happened outside any Dagster run."""
+def report(store: Store, name: str, target: str, made: Release | None, deployed: Sequence[Delivery]) -> None:
+    """Record a release and a deployment that were made from the command line, outside any Dagster run."""
     with open_instance(store) as instance:
-        for event in events:
+        if made:
+            instance.report_runless_asset_event(release_event(made))
+        if deployed:
+            metadata = deployment_metadata(deployed)
+            event = materialization(key(name, "deployment"), target, metadata["live"], metadata)
             instance.report_runless_asset_event(event)
-
-
-def _event(
-    asset: dg.AssetKey, target: str, version: str, metadata: dict[str, Any]
-) -> dg.AssetMaterialization:
-    return dg.AssetMaterialization(
-        asset, metadata=metadata, partition=target, tags={"dagster/data_version": version}
-    )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import dagster as dg
 
-from planforge.assets.keys import DEVICE, dataset_key, identifier, key, partitions
+from planforge.assets.keys import DEVICE, identifier, key, partitions
 from planforge.assets.metadata import plain_failures, table, tensors
 from planforge.project.schema import Project
 from planforge.resources.gpu import GpuResource
@@ -54,7 +54,7 @@ def _onnx(model: str) -> dg.AssetsDefinition:
 
 def _dataset(name: str) -> dg.AssetsDefinition:
     spec = dg.AssetSpec(
-        dataset_key(name),
+        key("datasets", name),
         description="The samples picked from the dataset, by digest.",
         group_name="datasets",
     )

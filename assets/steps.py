@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import dagster as dg
 
 from planforge.assets.keys import DEVICE, identifier, key, partitions, same_target
-from planforge.assets.metadata import ensure, materialised, metadata_of, plain_failures, state_metadata
+from planforge.assets.metadata import data_version, ensure, metadata_of, plain_failures, state_metadata
 from planforge.project.specs import targets_of
 from planforge.resources.gpu import GpuResource
 from planforge.resources.store import Context, StoreResource
@@ -73,7 +73,9 @@ def _assets(parts: AssetKey, asset: Asset, steps: Sequence[Step]) -> dg.AssetsDe
         context: dg.AssetExecutionContext, store: StoreResource, gpu: GpuResource
     ) -> Iterator[dg.MaterializeResult[None]]:
         manifest = _run(context, store, gpu, kind, slot)
-        yield materialised(context, store, manifest, keys[0])
+        metadata = metadata_of(store.project.planner.store, manifest)
+        metadata["reused"] = manifest.run != context.run.run_id
+        yield dg.MaterializeResult(asset_key=keys[0], data_version=data_version(manifest), metadata=metadata)
         for own, role in zip(keys[1:], asset.state, strict=True):
             yield dg.MaterializeResult(
                 asset_key=own,

@@ -79,9 +79,7 @@ def _metadata(store: Store, made: Table) -> Metadata:
 
 def _plot(rows: Sequence[Row]) -> dg.MarkdownMetadataValue:
     """The names are pixels, so none of the user's text reaches the Markdown."""
-    from planforge.reports import (
-        plots,
-    )  # Matplotlib takes a second to import, and every run loads this module
+    from planforge.reports import plots  # Matplotlib takes a second to import, and few runs need it
 
     judged = grouped((row for row in rows if row.snr_db is not None), lambda row: row.target)
     shown = [row for own in list(judged.values())[:_PLOTTED_TARGETS] for row in own]

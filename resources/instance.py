@@ -64,8 +64,7 @@ def open_instance(store: Store) -> Iterator[dg.DagsterInstance]:
         with store.lock("dagster"):  # two builds must not both create its tables
             instance = dg.DagsterInstance.from_ref(InstanceRef.from_dir(str(home), overrides=_NO_CAPTURE))
         # Each run would call `logging.config.dictConfig` for these, which deadlocks with a run that is
-        # logging
-        # in another thread.
+        # logging in another thread.
         handlers = instance.get_yaml_python_handlers()
         instance.get_yaml_python_handlers = lambda: handlers  # type: ignore[method-assign]
         with instance:

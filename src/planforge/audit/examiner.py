@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 
 from planforge.audit.findings import Finding, Verdict, foreign
 from planforge.lineage.ancestry import Ancestry
-from planforge.lineage.summary import Lineage, engine_makers, findings, summarise
+from planforge.lineage.summary import Lineage, findings, summarise
 from planforge.planning.planner import Planner
 from planforge.planning.reasons import differences
 from planforge.project.specs import EngineSpec, engine_specs
@@ -26,67 +26,6 @@ from planforge.store.blobs import DamagedRecordError
 from planforge.store.manifest import Manifest, Slot
 
 Evidence = dict[Verdict, list[str]]
-
-
-class Freshness:
-    def __init__(self, planner: Planner, ancestry: Ancestry) -> None:
-        self._planner = planner
-        self._ancestry = ancestry
-
-    def why_stale(
-        self, builds: Sequence[Manifest], target: str | None, own: Sequence[Slot] = ()
-    ) -> list[str]:
-        """Why an engine is stale. Empty if the project still asks for any of the `builds` that made it.
-
-        A manifest keeps the names that it was first built under, so it is compared with every engine of the
-        project, in case of a rename. The reasons are for the closest match: one of `own`, or the last
-        build's.
-        """
-        named = [*own, *(build.slot for build in reversed(builds))]
-        on_target = [slot._replace(target=target or slot.target) for slot in named]
-        nearest = [self._specs[slot] for slot in on_target if slot in self._specs]
-        others = [spec for spec in self._specs.values() if target in (None, spec.target)]
-        if any(self._is_current(spec, build) for spec in (*nearest, *others) for build in builds):
-            return []
-        if not nearest:
-            return [f"the project no longer has {on_target[0]}"]
-        try:
-            step = self._planner.step(EngineStep, nearest[0])
-            return list(dict.fromkeys(differences(self._planner, step, builds[-1]))) or [
-                "its inputs have changed"
-            ]
-        except PlanforgeError as error:
-            return [f"today's inputs cannot be compared with it: {error}"]
-
-    @cached_property
-    def _specs(self) -> dict[Slot, EngineSpec]:
-        specs = engine_specs(self._planner.project)
-        return {Slot("engine", spec.model, spec.variant, spec.target): spec for spec in specs}
-
-    def _is_current(self, spec: EngineSpec, build: Manifest) -> bool:
-        try:
-            return self._asks_for(self._planner.step(EngineStep, spec), build)
-        except DamagedRecordError:
-            raise
-        except PlanforgeError:
-            return False
-
-    def _asks_for(self, step: Step, made: Manifest) -> bool:
-        """Whether today's step has the key of `made`. A later `--force` or `gc` does not change that."""
-        parents = self._ancestry.parents(made)
-        return (
-            made.needed == step.needs.keys()
-            and step.asks_for(made, parents)
-            and all(
-                self._asks_for(need, parents[role]) or self._gave(need, parents[role])
-                for role, need in step.needs.items()
-            )
-        )
-
-    def _gave(self, step: Step, made: Manifest) -> bool:
-        """Whether today's step has the same outputs as `made`, though its inputs differ."""
-        result = self._planner.status(step).result
-        return result is not None and result.outputs == made.outputs
 
 
 @dataclass(frozen=True)
@@ -108,7 +47,6 @@ class Examiner:
         self._planner = planner
         self._revocations = planner.revocations
         self._ancestry = Ancestry(planner.store)
-        self._freshness = Freshness(planner, self._ancestry)
         self._doubts = doubts
 
     def examine(self, file: ScannedFile, location: Location) -> Finding:
@@ -147,7 +85,8 @@ class Examiner:
             evidence["stale"] += failed_gates(self._planner, release, model, target)
             return member_lineage(self._ancestry, member)
         digest = file.plan_sha256 or file.sha256
-        builds = engine_makers(self._ancestry.store, digest) if digest else []
+        makers = self._ancestry.store.makers(digest) if digest else []
+        builds = [step for step in makers if step.outputs.get("engine") == digest]
         if not builds:
             self._judge_foreign(file, location.device, evidence)
             return {}
@@ -166,10 +105,63 @@ class Examiner:
             evidence["incompatible"] += why_unloadable(built.device, built.options, device)
         elif device:
             evidence["incompatible"].append(device)
-        evidence["stale"] += self._freshness.why_stale(builds, location.target, own)
+        evidence["stale"] += self._why_stale(builds, location.target, own)
 
     def _judge_foreign(self, file: ScannedFile, device: Fingerprint | str | None, evidence: Evidence) -> None:
         evidence["unknown"] += ["this store did not build it"] * bool(file.sha256) + [foreign(file)]
         reason = file.header.why_incompatible(device) if isinstance(device, Fingerprint) else device
         if reason and file.header.runtime:
             evidence["incompatible"].append(reason)
+
+    def _why_stale(
+        self, builds: Sequence[Manifest], target: str | None, own: Sequence[Slot] = ()
+    ) -> list[str]:
+        """Why an engine is stale. Empty if the project still asks for any of the `builds` that made it.
+
+        A manifest keeps the names that it was first built under, so it is compared with every engine of the
+        project, in case of a rename. The reasons are for the closest match: one of `own`, or the last build.
+        """
+        named = [*own, *(build.slot for build in reversed(builds))]
+        on_target = [slot._replace(target=target or slot.target) for slot in named]
+        nearest = [self._specs[slot] for slot in on_target if slot in self._specs]
+        others = [spec for spec in self._specs.values() if target in (None, spec.target)]
+        if any(self._is_current(spec, build) for spec in (*nearest, *others) for build in builds):
+            return []
+        if not nearest:
+            return [f"the project no longer has {on_target[0]}"]
+        try:
+            step = self._planner.step(EngineStep, nearest[0])
+            reasons = list(dict.fromkeys(differences(self._planner, step, builds[-1])))
+            return reasons or ["its inputs have changed"]
+        except PlanforgeError as error:
+            return [f"today's inputs cannot be compared with it: {error}"]
+
+    @cached_property
+    def _specs(self) -> dict[Slot, EngineSpec]:
+        specs = engine_specs(self._planner.project)
+        return {Slot("engine", spec.model, spec.variant, spec.target): spec for spec in specs}
+
+    def _is_current(self, spec: EngineSpec, build: Manifest) -> bool:
+        try:
+            return self._asks_for(self._planner.step(EngineStep, spec), build)
+        except DamagedRecordError:
+            raise
+        except PlanforgeError:
+            return False
+
+    def _asks_for(self, step: Step, made: Manifest) -> bool:
+        """Whether today's step has the key of `made`. A later `--force` or `gc` does not change that."""
+        parents = self._ancestry.parents(made)
+        return (
+            made.needed == step.needs.keys()
+            and step.asks_for(made, parents)
+            and all(
+                self._asks_for(need, parents[role]) or self._gave(need, parents[role])
+                for role, need in step.needs.items()
+            )
+        )
+
+    def _gave(self, step: Step, made: Manifest) -> bool:
+        """Whether today's step has the same outputs as `made`, though its inputs differ."""
+        result = self._planner.status(step).result
+        return result is not None and result.outputs == made.outputs

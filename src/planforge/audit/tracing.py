@@ -132,10 +132,6 @@ class Tracer:
             ]
             yield Node("release", f"release {release}", children=places)
 
-    def _deployed(self, release: Release) -> Iterator[Deployed]:
-        for place, live in self._places.get(release.id, ()):
-            yield Deployed(place.host, place.folder, str(release), live)
-
     @cached_property
     def _places(self) -> dict[str, list[tuple[Place, bool]]]:
         """Where each release has been, and whether it still is live there."""
@@ -150,7 +146,11 @@ class Tracer:
         assert engine.manifest
         slot = self._graph.ancestry.manifest(engine.manifest).slot
         releases = self._releases.get(engine.manifest, [])
-        deployed = [each for release in releases for each in self._deployed(release)]
+        deployed = [
+            Deployed(place.host, place.folder, str(release), live)
+            for release in releases
+            for place, live in self._places.get(release.id, ())
+        ]
         return TracedEngine(
             engine.sha256, slot.model, slot.variant, slot.target, list(map(str, releases)), deployed
         )

@@ -14,20 +14,10 @@ from planforge.datasets.loader import Loader
 from planforge.graph.io.files import save, signature_of
 from planforge.graph.passes.prepare import specialise
 from planforge.graph.session import SessionError
-from planforge.runtime.errors import (
-    BuildError,
-    CrashError,
-    InputError,
-    ParseError,
-    PlanforgeError,
-    UnreachableError,
-)
+from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.messages import Abilities, BuilderOptions, Network, Observe, Plugin, Profile
 from planforge.runtime.progress import SILENT, Reporter
 from planforge.runtime.samples import Feed, write_samples
-
-# The errors after which the CPU takes over. Subclasses, such as a cancelled call, stop the calibration.
-_WORKER_FAILURES = (PlanforgeError, InputError, UnreachableError, BuildError, ParseError, CrashError)
 
 
 @dataclass(frozen=True)
@@ -117,7 +107,8 @@ def _try_gpu(gpu: GpuPass, model: ir.Model, feeds: Iterable[Feed], reporter: Rep
     try:
         return gpu.measure(model, feeds)
     except PlanforgeError as error:
-        if type(error) not in _WORKER_FAILURES:
+        # A worker raises only the runtime's own errors. Others, such as a cancelled call, must stop the run.
+        if type(error).__module__ != PlanforgeError.__module__:
             raise
         reporter.log("warning", f"Calibrating on the CPU, since target {gpu.target} could not: {error}")
         return None

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from planforge.cli.flags import AsJson, ProjectPath
+from planforge.cli.flags import AsJson, Hosts, ProjectPath, Target
 from planforge.cli.terminal import Terminal, complain, print_json, say, say_lines
 from planforge.planning.planner import Planner
 from planforge.project.loader import load_project
 from planforge.releases.catalogue import Place, choose_target
 from planforge.runtime.errors import InputError
+from planforge.steps.accuracy import AccuracyFacts
+from planforge.steps.benchmark import BenchmarkFacts
 from planforge.store.store import Store
 
 if TYPE_CHECKING:
@@ -19,10 +21,6 @@ if TYPE_CHECKING:
     from planforge.audit.tracing import Trace
     from planforge.lineage.trees import Node
 
-Target = Annotated[
-    str | None, typer.Option("--target", help="The target. A project's only one need not be named.")
-]
-Hosts = Annotated[list[str] | None, typer.Option("--host", help="Only this host. May be repeated.")]
 Reference = Annotated[
     str,
     typer.Argument(
@@ -64,9 +62,12 @@ def audit(
         raise InputError(
             "--key checks release folders on this machine. Name them, without --target or --host."
         )
-    findings, problems = (
-        _by_key(paths or (), key) if key else _by_store(project, paths or (), target, host or ())
-    )
+    if key:
+        from planforge.audit.signed import audit_signed
+
+        findings, problems = audit_signed(paths or (), key), list[str]()
+    else:
+        findings, problems = _by_store(project, paths or (), target, host or ())
     if as_json:
         print_json({"files": findings, "problems": problems})
     else:
@@ -137,12 +138,6 @@ def finish(errors: Sequence[str]) -> None:
     raise typer.Exit(int(bool(errors)))
 
 
-def _by_key(paths: Sequence[str], keys: Sequence[Path]) -> tuple[list["Finding"], list[str]]:
-    from planforge.audit.signed import audit_signed
-
-    return audit_signed(paths, keys), []
-
-
 def _by_store(
     project: Path | None, paths: Sequence[str], target: str | None, hosts: Sequence[str]
 ) -> tuple[list["Finding"], list[str]]:
@@ -176,28 +171,21 @@ def _lineage_rows(known: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
     yield "device", f"{known['tensorrt']}, {known['device']['jetson'] or known['device']['gpu'] or 'no GPU'}"
     yield "onnx", known["onnx"]
     if calibration := known["calibration"]:
-        samples = (
-            calibration["dataset"] and f"{len(calibration['samples'])} files of {calibration['dataset']}"
-        )
+        dataset = calibration["dataset"]
+        samples = dataset and f"{len(calibration['samples'])} files of {dataset}"
         cache = calibration["cache"] and f"cache {_short(calibration['cache'])}"
         yield "calibration", _listed([samples, calibration["method"], cache])
     for name, image in (known["preprocessing"] or {}).items():
         shown = (f"{setting} {image[setting]}" for setting in ("scale", "mean", "std"))
         yield "preprocessing", f"{name}: {_listed([image['color'], image['resize'], *shown])}"
     yield "timing cache", _short(known["timing_cache"]["left"])
-    if accuracy := known["accuracy"]:
-        cosine = accuracy.get("cosine") and f"cosine {accuracy['cosine']:.4f}"
-        yield (
-            "accuracy",
-            _listed(
-                [accuracy["verdict"] or "not judged", accuracy["basis"], f"{accuracy['data']} data", cosine]
-            ),
-        )
-    if latency := known["latency"]:
-        yield (
-            "latency",
-            _listed(f"{each['compute']['p50']:.3g} ms" for each in latency["measurements"]) or "not measured",
-        )
+    if known["accuracy"]:
+        check = AccuracyFacts.model_validate(known["accuracy"])
+        cosine = f"cosine {check.cosine:.4f}" if check.cosine else None
+        yield "accuracy", _listed([check.outcome, check.basis, f"{check.data} data", cosine])
+    if known["latency"]:
+        timings = BenchmarkFacts.model_validate(known["latency"]).measurements
+        yield "latency", _listed(f"{each.compute.p50:.3g} ms" for each in timings) or "not measured"
 
 
 def _listed(parts: Iterable[str | None]) -> str:

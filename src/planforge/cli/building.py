@@ -1,17 +1,18 @@
 """`status` and `build`."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from planforge.cli.engines import build_entry, print_devices, print_engines, status_entry
-from planforge.cli.flags import AsJson, Models, ProjectPath, Targets, Variants, Verbose, scope_of
+from planforge.cli.engines import build_entry, print_engines, status_entry
+from planforge.cli.flags import AsJson, Models, ProjectPath, Targets, Variants, Verbose
 from planforge.cli.terminal import Terminal, complain, print_json
 from planforge.planning.build import BuildSession
 from planforge.planning.planner import Planner
 from planforge.planning.status import engine_statuses
 from planforge.project.loader import load_project
-from planforge.project.specs import EVERYTHING, engine_specs
+from planforge.project.specs import EVERYTHING, Scope, engine_specs
 from planforge.reports.stored import table_is_due
 
 
@@ -27,19 +28,17 @@ def status(
 
     Example: planforge status --target orin
     """
-    planner, scope = Planner(load_project(project)), scope_of(model, variant, target)
+    planner, scope = Planner(load_project(project)), Scope(model or (), variant or (), target or ())
     specs = engine_specs(planner.project, scope)
     planner.check_sources(specs)
     if refresh:
         planner.devices.refresh_all(spec.target for spec in specs)
     statuses = engine_statuses(planner, scope)
-    entries = [status_entry(planner.store, each) for each in statuses]
-    planner.sources.save()
     if as_json:
-        print_json({"engines": entries})
+        print_json({"engines": [status_entry(planner.store, each) for each in statuses]})
     else:
-        print_engines(entries)
-        print_devices(statuses)
+        print_engines(planner.store, statuses, [each.state for each in statuses])
+    planner.sources.save()
 
 
 def build(
@@ -56,21 +55,19 @@ def build(
     Example: planforge build --model detector --target orin
     """
     with Terminal(verbose) as terminal:
-        job = BuildSession(load_project(project), scope_of(model, variant, target), terminal, force)
+        scope = Scope(model or (), variant or (), target or ())
+        job = BuildSession(load_project(project), scope, terminal, force)
         if job.has_work or _only_table_is_due(job):
             from planforge.assets.execution import execute  # Dagster takes seconds to import
 
             execute(job)
-    results = job.results()
-    entries = [build_entry(job.planner.store, result) for result in results]
+    results, store = job.results(), job.planner.store
     if as_json:
-        print_json({"engines": entries})
+        print_json({"engines": [build_entry(store, result) for result in results]})
     else:
         # Errors go to stderr, once, rather than under the table.
-        print_engines(
-            [entry | {"reasons": []} if entry["action"] == "failed" else entry for entry in entries]
-        )
-        print_devices([result.status for result in results])
+        statuses = [replace(each.status, reasons=[]) if each.failure else each.status for each in results]
+        print_engines(store, statuses, [each.action for each in results])
     failed: dict[str, list[str]] = {}
     for result in results:
         if result.failure:
@@ -81,6 +78,6 @@ def build(
 
 
 def _only_table_is_due(job: BuildSession) -> bool:
-    """As after a variant is removed. A refused input is no reason: it leaves the store as it was."""
+    """Whether the table needs a run, as after a variant is removed. Not if a wrong input stops the build."""
     refused = any(status.failure for status in job.before)
     return not refused and table_is_due(job.planner, job.before if job.scope == EVERYTHING else None)

@@ -169,16 +169,14 @@ def calibrate(
 
     Example: planforge calibrate --images-dir photos --onnx detector.onnx --output detector.cache
     """
-    from planforge.oneshot.calibrate import Calibration, calibrate
+    from planforge.oneshot.calibrate import calibrate
+    from planforge.oneshot.convert import Conversion
 
-    wanted = Calibration(
-        onnx=onnx,
+    wanted = Conversion(
         samples=SampleFlags(
             images_dir, num_samples, method, input_size, flags.image_of(color, resize, scale, mean, std)
         ),
-        output=output,
-        values=flags.values_of(value),
-        tensorrt_version=tensorrt_version,
+        shapes=ShapeFlags(values=flags.values_of(value)),
         target=given(
             device=device,
             python=python,
@@ -188,7 +186,6 @@ def calibrate(
         variant={"fp16": not no_fp16, "keep_fp32": {"op_types": ["Softmax"] if softmax_fp32 else []}},
         plugins=tuple(plugin_lib or ()),
         register=tuple(register or ()),
-        engine=engine,
     )
     if (no_fp16 or softmax_fp32) and not engine:
         complain(
@@ -196,7 +193,7 @@ def calibrate(
             "They apply to the engine that --engine builds."
         )
     with naming_flags(), Terminal(verbose, in_flags) as terminal:
-        result = calibrate(wanted, terminal)
+        result = calibrate(onnx, output, wanted, tensorrt_version, engine, terminal)
     if as_json:
         print_json(result)
     else:
@@ -232,10 +229,9 @@ def _conclude(records: "list[Record]", quietly: bool) -> None:
                 f"{record.runtime} {record.tensorrt}, in {record.build_seconds:.1f} s. Accuracy: {judged}"
             )
         if accuracy.verdict == "fail":
-            advice = (
-                "Choose a higher precision"
-                if record.failed
-                else "Noise says little of INT8: judge it on --images-dir"
-            )
-            complain(f"{'error' if record.failed else 'warning'}: {'; '.join(accuracy.failures)}. {advice}.")
+            failures = "; ".join(accuracy.failures)
+            if record.failed:
+                complain(f"error: {failures}. Choose a higher precision.")
+            else:
+                complain(f"warning: {failures}. Noise says little of INT8: judge it on --images-dir.")
     raise typer.Exit(int(any(record.failed for record in records)))

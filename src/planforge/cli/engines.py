@@ -1,27 +1,28 @@
 """Engines' statuses as JSON and as a table. The JSON fields are a public contract."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from planforge.cli.terminal import age, print_table, say
 from planforge.planning.build import BuildResult
 from planforge.planning.status import EngineStatus
 from planforge.reports.text import size
-from planforge.steps.accuracy import AccuracyFacts
-from planforge.steps.convert import ConvertFacts
-from planforge.steps.engine import EngineFacts, graph_id
+from planforge.steps.accuracy import AccuracyStep
+from planforge.steps.convert import ConvertFacts, ConvertStep
+from planforge.steps.engine import EngineFacts, EngineStep, graph_id
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
-Entry = dict[str, Any]
+_COLUMNS = ("model", "variant", "target", "state", "precision", "size", "accuracy", "SNR", "latency")
 
 
-def status_entry(store: Store, status: EngineStatus) -> Entry:
+def status_entry(store: Store, status: EngineStatus) -> dict[str, Any]:
     spec, engine = status.spec, status.engine
     fingerprint = status.device.device.fingerprint if status.device else None
-    graph = status.current.get("graph") if "engine" in status.current else _graph_of(store, engine)
+    graph = _graph_of(store, status)
     built, converted = engine and EngineFacts.of(engine), graph and ConvertFacts.of(graph)
-    accuracy, benchmark = status.current.get("accuracy"), status.benchmark
+    accuracy, benchmark = status.current.get(AccuracyStep.kind), status.benchmark
     return {
         "model": spec.model,
         "variant": spec.variant,
@@ -41,44 +42,33 @@ def status_entry(store: Store, status: EngineStatus) -> Entry:
         "notes": list(status.notes),
         "typing": built.typing if built else None,
         "accuracy": accuracy.facts if accuracy else None,
-        "latency_ms": benchmark.measurements[0].compute.p50 if benchmark and benchmark.measurements else None,
+        "latency_ms": status.timing.compute.p50 if status.timing else None,
         "no_latency": benchmark.reason if benchmark else None,
     }
 
 
-def build_entry(store: Store, result: BuildResult) -> Entry:
+def build_entry(store: Store, result: BuildResult) -> dict[str, Any]:
     entry = status_entry(store, result.status) | {"action": result.action}
-    if result.failure and result.failure.message not in entry["reasons"]:
+    if result.failure and result.failure.message not in result.status.reasons:
         entry["reasons"] = [result.failure.message]
     return entry
 
 
-def print_engines(entries: Sequence[Entry]) -> None:
-    columns = [
-        "model",
-        "variant",
-        "target",
-        "state",
-        "precision",
-        "size",
-        "accuracy",
-        "SNR",
-        "latency",
-        "engine",
-    ]
-    print_table(columns, map(_row, entries))
+def print_engines(store: Store, statuses: Sequence[EngineStatus], states: Sequence[str]) -> None:
+    print_table([*_COLUMNS, "engine"], map(partial(_row, store), statuses, states))
     notes: dict[str, list[str]] = {}
-    for entry in entries:
-        for note in [*entry["reasons"], *(entry["accuracy"] or {}).get("failures", ()), *entry["notes"]]:
-            notes.setdefault(note, []).append(f"{entry['model']}/{entry['variant']} for {entry['target']}")
+    for status in statuses:
+        for note in [*status.reasons, *(status.accuracy.failures if status.accuracy else ()), *status.notes]:
+            notes.setdefault(note, []).append(str(status.spec))
     if notes:
         say()
     for note, engines in notes.items():
         more = f" and {len(engines) - 3} more" if len(engines) > 3 else ""
         say(f"{', '.join(engines[:3])}{more}: {note}")
+    _print_devices(statuses)
 
 
-def print_devices(statuses: Sequence[EngineStatus]) -> None:
+def _print_devices(statuses: Sequence[EngineStatus]) -> None:
     known = {status.spec.target: status.device for status in statuses if status.device}
     if known:
         say()
@@ -88,22 +78,24 @@ def print_devices(statuses: Sequence[EngineStatus]) -> None:
         say(f"{target}: {device.version}, {gpu} (seen {age(found.seen)})")
 
 
-def _row(entry: Entry) -> list[object]:
-    accuracy = AccuracyFacts.model_validate(entry["accuracy"]) if entry["accuracy"] else None
+def _row(store: Store, status: EngineStatus, state: str) -> list[object]:
+    spec, engine, accuracy = status.spec, status.engine, status.accuracy
+    graph, timing = _graph_of(store, status), status.timing
     return [
-        *(entry[name] for name in ("model", "variant", "target")),
-        entry.get("action", entry["state"]),
-        entry["precision"],
-        entry["bytes"] and size(entry["bytes"]),
+        *(spec.model, spec.variant, spec.target, state),
+        graph and ConvertFacts.of(graph).precision,
+        engine and size(EngineFacts.of(engine).bytes),
         accuracy.summary if accuracy and accuracy.verdict else None,
         f"{accuracy.snr_db:.1f} dB" if accuracy and accuracy.snr_db is not None else None,
-        entry["latency_ms"] and f"{entry['latency_ms']:.3f} ms",
-        entry["sha256"] and entry["sha256"][:12],
+        timing and f"{timing.compute.p50:.3f} ms",
+        engine and engine.outputs["engine"][:12],
     ]
 
 
-def _graph_of(store: Store, engine: Manifest | None) -> Manifest | None:
-    return store.readable(graph_id(engine)) if engine else None
+def _graph_of(store: Store, status: EngineStatus) -> Manifest | None:
+    if EngineStep.kind in status.current:
+        return status.current[ConvertStep.kind]
+    return store.readable(graph_id(status.engine)) if status.engine else None
 
 
 def _path(store: Store, manifest: Manifest | None, role: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Messages for the commands that have no project file: the pipeline names its keys, and they name flags."""
+"""Rewording messages for the commands that have no project file, so that they name flags instead of keys."""
 
 import re
 from collections.abc import Iterator

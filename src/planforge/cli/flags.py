@@ -9,7 +9,6 @@ from typing import Annotated, TypeVar
 import typer
 
 from planforge.oneshot.scratch import Section, given
-from planforge.project.specs import Scope
 from planforge.runtime.errors import InputError
 
 Value = TypeVar("Value")
@@ -30,6 +29,10 @@ Variants = Annotated[list[str] | None, typer.Option("--variant", help="Only this
 Targets = Annotated[list[str] | None, typer.Option("--target", help="Only this target. May be repeated.")]
 
 
+Target = Annotated[
+    str | None, typer.Option("--target", help="The target. A project's only one need not be named.")
+]
+Hosts = Annotated[list[str] | None, typer.Option("--host", help="Only this host. May be repeated.")]
 Runtime = Annotated[str | None, typer.Option(help="tensorrt or rtx. Default: tensorrt if it is installed.")]
 DeviceIndex = Annotated[int | None, typer.Option("--device", min=0, help="The GPU's number. Default: 0.")]
 Python = Annotated[str | None, typer.Option(help="The interpreter that has TensorRT. Default: this one.")]
@@ -45,8 +48,6 @@ Shapes = Annotated[
     list[str] | None,
     typer.Option("--shape", help="An input's shape, as in images=1x3x640x640. May be repeated."),
 ]
-
-
 Values = Annotated[
     list[str] | None,
     typer.Option(
@@ -60,10 +61,6 @@ Resize = Annotated[str | None, typer.Option(help="stretch, letterbox or crop. De
 Scale = Annotated[float | None, typer.Option(help="What pixels are divided by. Default: 255.")]
 Mean = Annotated[str | None, typer.Option(help="Then subtracted, as in 0.485,0.456,0.406.")]
 Std = Annotated[str | None, typer.Option(help="What the result is divided by.")]
-
-
-def scope_of(models: list[str] | None, variants: list[str] | None, targets: list[str] | None) -> Scope:
-    return Scope(models or (), variants or (), targets or ())
 
 
 def image_of(
@@ -85,7 +82,7 @@ def values_of(flags: Iterable[str] | None) -> Section:
 
 
 def only(what: str, *values: Value | None) -> Value | None:
-    """The value of a setting that has several flags."""
+    """The value of a setting that several flags can give. Flags that disagree are refused."""
     distinct = list(dict.fromkeys(value for value in values if value is not None))
     if len(distinct) > 1:
         raise InputError(f"{what} was given twice, as {distinct[0]} and as {distinct[1]}. Give it once.")

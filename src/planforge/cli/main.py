@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from planforge import __version__
-from planforge.cli import building, converting, reporting, setup, shipping
+from planforge.cli import auditing, building, converting, reporting, setup, shipping, upkeep
 from planforge.cli.terminal import complain, say
 from planforge.planning.watcher import heed_interrupts
 from planforge.runtime.errors import PlanforgeError
@@ -19,8 +19,19 @@ _COMMANDS: list[Callable[..., None]] = [
     building.status,
     building.build,
     setup.ui,
-    *shipping.COMMANDS,
-    *reporting.COMMANDS,
+    shipping.release,
+    shipping.history,
+    shipping.deploy,
+    shipping.rollback,
+    shipping.export,
+    auditing.audit,
+    auditing.lineage,
+    auditing.revoke,
+    upkeep.verify,
+    upkeep.gc,
+    shipping.keygen,
+    reporting.report,
+    reporting.bench,
     converting.convert,
     converting.calibrate,
     setup.schema,

@@ -1,7 +1,7 @@
 """`report` and `bench`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
@@ -81,7 +81,7 @@ def bench(
 
     Example: planforge bench detector.engine --batch-size 1 --batch-size 8
     """
-    from planforge.reports.bench import Bench, bench
+    from planforge.reports.bench import bench
 
     if not math.isfinite(seconds + warmup_seconds):
         raise InputError("--seconds and --warmup-seconds must be finite. Give a number such as 3.")
@@ -94,9 +94,9 @@ def bench(
         seconds=seconds,
         warmup_seconds=warmup_seconds,
     )
-    job = Bench(request, given(runtime=runtime, device=device, python=python), samples)
+    connection = given(runtime=runtime, device=device, python=python)
     with Terminal(verbose) as terminal:
-        measurements = bench(job, terminal.reporter(plan.engine.name))
+        measurements = bench(request, connection, samples, terminal.reporter(plan.engine.name))
     facts = {"engine": plan.engine, "sha256": sha256(plan.engine), "bytes": plan.engine.stat().st_size}
     if as_json:
         timed = [asdict(each) | {"frames_per_second": each.frames_per_second} for each in measurements]
@@ -136,6 +136,3 @@ def _sets_of_shapes(values: Sequence[str]) -> tuple[dict[str, Shape], ...]:
             sets.append({})
         sets[-1] |= shapes
     return tuple(sets)
-
-
-COMMANDS: list[Callable[..., None]] = [report, bench]

@@ -1,15 +1,14 @@
 """`release`, `history`, `deploy`, `rollback`, `export` and `keygen`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from planforge.cli import auditing, upkeep
-from planforge.cli.auditing import Hosts, Target
-from planforge.cli.flags import AsJson, ProjectPath
+from planforge.cli import auditing
+from planforge.cli.flags import AsJson, Hosts, ProjectPath, Target
 from planforge.cli.terminal import Terminal, complain, print_json, print_table, say
 from planforge.planning.planner import Planner
 from planforge.project.loader import load_project
@@ -214,14 +213,8 @@ def _print_release(made: "Release") -> None:
 
 def _print_deliveries(deliveries: Sequence["Delivery"]) -> None:
     rows = [
-        (
-            each.host,
-            each.path,
-            each.result.replace("_", " "),
-            each.live,
-            each.previous if each.switched else None,
-        )
-        for each in deliveries
+        (one.host, one.path, one.result.replace("_", " "), one.live, one.previous if one.switched else None)
+        for one in deliveries
     ]
     print_table(("host", "path", "result", "live", "was"), rows)
 
@@ -233,31 +226,14 @@ def _finish(deliveries: Sequence["Delivery"]) -> None:
 def _show_in_dagster(
     planner: Planner, name: str, target: str, made: "Release | None", deliveries: Sequence["Delivery"] = ()
 ) -> None:
-    """The store has the truth by now, so nothing that is wrong with Dagster's database fails the command."""
+    """Record the release and deployment for the UI. The store has them, so a failure only warns."""
     planner.sources.save()
     switched = any(each.switched for each in deliveries)
     if not (switched or (made and not deliveries)):
         return
     try:
-        from planforge.assets import shipping
+        from planforge.assets.shipping import report
 
-        events = [shipping.release_event(made)] if made else []
-        events += [shipping.deployment_event(name, target, deliveries)] if switched else []
-        shipping.report(planner.store, events)
+        report(planner.store, name, target, made, deliveries if switched else ())
     except Exception as error:
         complain(f"warning: this will not show in `planforge ui`: {error}")
-
-
-COMMANDS: list[Callable[..., None]] = [
-    release,
-    history,
-    deploy,
-    rollback,
-    export,
-    auditing.audit,
-    auditing.lineage,
-    auditing.revoke,
-    upkeep.verify,
-    upkeep.gc,
-    keygen,
-]

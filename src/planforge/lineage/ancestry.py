@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from planforge.store.manifest import Manifest
@@ -30,13 +31,8 @@ class Ancestry:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._manifests: dict[str, Manifest] = {}
+        self.manifest = cache(store.manifest)
         self._samples: dict[tuple[str, str], list[SourceFile]] = {}
-
-    def manifest(self, record_id: str) -> Manifest:
-        if record_id not in self._manifests:
-            self._manifests[record_id] = self.store.manifest(record_id)
-        return self._manifests[record_id]
 
     def parents(self, step: Manifest) -> dict[str, Manifest]:
         return {role: self.manifest(record_id) for role, record_id in step.parents.items()}
@@ -47,7 +43,7 @@ class Ancestry:
         return list({each.id: each for each in (*earlier, step)}.values())
 
     def sources(self, step: Manifest) -> Iterator[SourceFile]:
-        """What the step read itself."""
+        """The user's files and samples that the step read itself, not through its parents."""
         yield from files_of(step)
         for role in step.datasets:
             yield from self.samples(step, role)
@@ -75,12 +71,12 @@ def title_of(role: str) -> str:
 
 
 def sample_title(sample: dict[str, Any]) -> str:
-    """Of an entry in a dataset's listing."""
+    """The name to show for an entry in a dataset's listing."""
     return f"{sample['name']}[{sample['row']}]" if "row" in sample else str(sample["name"])
 
 
 def files_of(step: Manifest) -> Iterator[SourceFile]:
-    """Its sources other than samples."""
+    """The user's files that a step read, other than samples."""
     for role, digest in step.files.items():
         yield SourceFile(title_of(role), digest)
     for index, library in enumerate(step.settings.get("libraries", ())):

@@ -1,4 +1,4 @@
-"""Which files were withdrawn, and which steps that reaches."""
+"""Which files were revoked, and which steps' results descend from them."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -17,7 +17,7 @@ class Revocation:
     sha256: str
     reason: str
     steps: list[str]
-    """The manifests that had made these bytes by then. Each is made again once, whatever comes of it."""
+    """The manifests that had made these bytes when they were revoked. Each such step is run again once."""
     time: str
     by: str
 
@@ -27,7 +27,7 @@ class Revocation:
 
 
 class Revocations:
-    """As they were when first asked for. While there are none, no method reads a record."""
+    """The store's revocations, read once. While there are none, no method reads a manifest."""
 
     def __init__(self, store: Store) -> None:
         self.journal = Journal(store.root / "revocations.jsonl")
@@ -63,7 +63,7 @@ class Revocations:
         return self._behind[step.id]
 
     def spoil(self, step: Manifest, parents: Iterable[Manifest] = ()) -> list[str]:
-        """Why a result must not be reused, where making it again from `parents` could help."""
+        """The revocations that forbid reusing a result, except those that a new run would meet again."""
         if not self.by_digest:
             return []
         try:

@@ -18,11 +18,6 @@ from planforge.store.store import Store
 Lineage = dict[str, Any]
 
 
-def engine_makers(store: Store, digest: str) -> list[Manifest]:
-    """The builds that gave these bytes, oldest first."""
-    return [step for step in store.makers(digest) if step.outputs.get("engine") == digest]
-
-
 def findings(ancestry: Ancestry, engines: Iterable[Manifest]) -> list[Manifest]:
     """The accuracy checks and benchmarks of some builds, oldest first."""
     found = (ancestry.manifest(each) for engine in engines for each in ancestry.store.findings(engine))
@@ -30,13 +25,13 @@ def findings(ancestry: Ancestry, engines: Iterable[Manifest]) -> list[Manifest]:
 
 
 def summarise(ancestry: Ancestry, engine: Manifest, judged: Iterable[Manifest]) -> Lineage:
-    """`judged` are its findings. Of each kind, the last one counts."""
+    """An engine's lineage. `judged` are its accuracy checks and benchmarks; the last of each kind counts."""
     line = ancestry.line(engine)
     steps: dict[str, Manifest] = {step.slot.kind: step for step in (*line, *judged)}
     steps["graph"] = ancestry.manifest(graph_id(engine))
     graph, accuracy, benchmark = steps["graph"], steps.get("accuracy"), steps.get("benchmark")
     files, config = steps["prepared"].files, EngineConfig.of(engine)
-    calibration = _calibration(ancestry.store, steps)
+    settings = {name: value for name, value in graph.settings.items() if name != "device"}
     return {
         "engine": engine.outputs["engine"],
         "model": engine.slot.model,
@@ -46,10 +41,10 @@ def summarise(ancestry: Ancestry, engine: Manifest, judged: Iterable[Manifest]) 
         "onnx": files["onnx"],
         "external_data": {role.partition(":")[2]: digest for role, digest in files.items() if role != "onnx"},
         "plugins": keyed(config.libraries),
-        "calibration": calibration,
+        "calibration": _calibration(ancestry.store, steps),
         "preprocessing": preprocessing(ancestry.store, accuracy) if accuracy else None,
         "graph": graph.outputs["graph"],
-        "settings": _without(graph.settings, "device") | {"builder": keyed(config.options)},
+        "settings": settings | {"builder": keyed(config.options)},
         "timing_cache": {
             "read": engine.state.get("timing_cache_read"),
             "left": engine.state.get("timing_cache"),
@@ -81,7 +76,7 @@ def preprocessing(store: Store, step: Manifest) -> dict[str, Any]:
 
 
 def _calibration(store: Store, steps: dict[str, Manifest]) -> dict[str, Any] | None:
-    """FP16 has samples and no cache: their magnitudes say what stays in FP32. An imported cache has none."""
+    """How an engine was calibrated. FP16 may have samples but no cache, and an imported cache no samples."""
     ranges = steps.get("calibration_cache")
     reader = next((step for step in (steps.get("statistics"), ranges) if step and step.datasets), None)
     if not (ranges or reader):
@@ -102,7 +97,3 @@ def _calibration(store: Store, steps: dict[str, Manifest]) -> dict[str, Any] | N
             for port, digest in sample["files"].items()
         ],
     }
-
-
-def _without(settings: dict[str, Any], name: str) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if key != name}

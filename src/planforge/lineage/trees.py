@@ -17,7 +17,7 @@ class Node:
     """A step's kind, or file, dataset, sample, release or deployment."""
     title: str
     sha256: str | None = None
-    """Of the file, or of the step's main output."""
+    """The digest of the file, or of the step's main output."""
     manifest: str | None = None
     children: list["Node"] = field(default_factory=list)
 
@@ -62,7 +62,7 @@ class LineageGraph:
         return [self._up(step, set()) for step in self.makers(digest)]
 
     def went_into(self, digest: str) -> list[Node]:
-        """Each step appears once, under the first of its parents."""
+        """The steps that descend from a file. Each appears once, under the first of its parents."""
         read_as = (digest, *self._listings.get(digest, ()))
         readers = [step for each in read_as for step in self._readers.get(each, ())]
         later = [child for step in self.makers(digest) for child in self._children[step.id]]

@@ -36,9 +36,9 @@ class Conversion:
     precision: str = "fp16"
     shapes: ShapeFlags = field(default_factory=ShapeFlags)
     target: Section = field(default_factory=dict)
-    """As in a project file."""
+    """A target's settings, as a project file has them."""
     variant: Section = field(default_factory=dict)
-    """As in a project file: builder settings, `keep_fp32`, `accuracy`."""
+    """A variant's settings, as a project file has them: builder settings, `keep_fp32`, `accuracy`."""
     plugins: tuple[str, ...] = ()
     register: tuple[str, ...] = ()
     calibration_cache: Path | None = None
@@ -75,17 +75,15 @@ def convert(engines: Mapping[Path, Path], conversion: Conversion, watcher: Watch
 
 
 def tell_assumptions(planner: Planner, spec: EngineSpec, reporter: Reporter) -> None:
-    """Each picture input's preprocessing in full, since flags may have given only part of it."""
+    """Log each picture input's whole preprocessing, since flags may have given only part of it."""
     model = planner.model(spec.model)
     data = model.calibration_data()
     for each in model.layout(spec.shapes).inputs if data and data.is_pictures else ():
         if each.value is None:
             image = each.image or ImageSettings()
             flags = " ".join(f"--{setting}" for setting in str(image).split(", "))
-            verb = "is" if each.image else "is assumed to be"
-            reporter.log(
-                "info" if each.image else "warning", f"the preprocessing of {each.name!r} {verb} {flags}"
-            )
+            said = f"the preprocessing of {each.name!r} {'is' if each.image else 'is assumed to be'} {flags}"
+            reporter.log("info" if each.image else "warning", said)
             if each.name in model.signature.scaled_inputs and image.scale > 1:
                 reporter.log(
                     "warning", f"the graph itself divides {each.name!r} by 255, so it likely wants --scale 1"
@@ -93,18 +91,15 @@ def tell_assumptions(planner: Planner, spec: EngineSpec, reporter: Reporter) -> 
 
 
 def build_to(output: Path, planner: Planner, runner: Runner, spec: EngineSpec, check: bool = True) -> Record:
-    """An engine that was built is written, even if its check cannot run."""
+    """Build an engine and write it with its record. It is written even if its accuracy check cannot run."""
     step, store = planner.step(EngineStep, spec), planner.store
     timing_cache, record_file = companions(output)
     if timing_cache.is_file():
         offer_timing_cache(store, step.slot, timing_cache.read_bytes())
     engine, failure = runner.ensure(step), None
     try:
-        accuracy = (
-            AccuracyFacts.of(runner.ensure(planner.step(AccuracyStep, spec)))
-            if check
-            else AccuracyFacts.unjudged("the check was skipped")
-        )
+        checked = runner.ensure(planner.step(AccuracyStep, spec)) if check else None
+        accuracy = AccuracyFacts.of(checked) if checked else AccuracyFacts.unjudged("the check was skipped")
     except PlanforgeError as error:
         accuracy, failure = AccuracyFacts.unjudged(str(error)), error
     record = record_of(planner, spec, engine, accuracy, output)
@@ -175,9 +170,7 @@ def _model(onnx: Path, signature: Signature, conversion: Conversion, watcher: Wa
     sizes = samples.assumed_sizes(signature, reporter, conversion.shapes.values) if samples.path else {}
     shapes, guessed = conversion.shapes.section(signature, samples.inputs(signature) | sizes)
     if guessed:
-        so_far = project_from({"models": {name_for(onnx): {"onnx": onnx, **shapes}}}, onnx).models[
-            name_for(onnx)
-        ]
+        (so_far,) = project_from({"models": {name_for(onnx): {"onnx": onnx, **shapes}}}, onnx).models.values()
         extents = shapes["profiles"] = narrowed(onnx, signature, so_far, guessed, strict=conversion.check)
         flags = " ".join(f"--dim {shlex.quote(name)}={','.join(map(str, extents[name]))}" for name in guessed)
         reporter.log("warning", f"no range was given for a dynamic dimension, so this assumes {flags}")

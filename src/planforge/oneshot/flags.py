@@ -39,7 +39,7 @@ class ShapeFlags:
     """By input name, as a project file has them."""
 
     def require_used(self, signatures: list[Signature]) -> None:
-        """Several models share the flags, so each need apply to only one of them."""
+        """Refuse flags that contradict each other, or that apply to none of the models."""
         axes = [each for signature in signatures for each in dynamic_axes(signature).items()]
         inputs = {spec.name for signature in signatures for spec in signature.inputs}
         for name in self.dimensions.keys() - dict(axes).keys():
@@ -49,11 +49,8 @@ class ShapeFlags:
             raise InputError(f"There is no input {name!r}. The inputs are: {', '.join(sorted(inputs))}.")
         batch = self.max_batch or self.opt_batch
         batches = [(name, spec) for name, (spec, axis) in axes if is_batch(spec, axis)]
-        if (
-            batch
-            and batches
-            and all(name in self.dimensions or spec.name in self.shapes for name, spec in batches)
-        ):
+        are_given = all(name in self.dimensions or spec.name in self.shapes for name, spec in batches)
+        if batch and batches and are_given:
             raise InputError("The batch size was given twice, once with --dim or --shape. Give it once.")
         if self.max_batch and (self.opt_batch or 0) > self.max_batch:
             raise InputError(f"The best batch, {self.opt_batch}, is above the greatest. Raise --max-batch.")
@@ -82,13 +79,8 @@ class ShapeFlags:
             batch = is_batch(spec, axis)
             best, most = (self.opt_batch, self.max_batch) if batch else (self.opt_sequence, self.max_sequence)
             extents[name] = self.dimensions.get(name) or _adjusted(guesses[name], best, most)
-            if not (
-                batch
-                or most
-                or takes_tokens(signature)
-                or name in self.dimensions
-                or "shape" in inputs[spec.name]
-            ):
+            is_given = most or name in self.dimensions or "shape" in inputs[spec.name]
+            if not (is_given or batch or takes_tokens(signature)):
                 guessed.append(name)
         for spec in signature.inputs if self.opt_batch or self.max_batch else ():
             # --input-size gives a whole shape, but is to fix only a picture's sides.
@@ -129,10 +121,7 @@ class SampleFlags:
         return given(dataset=self.path and "samples", method=self.method)
 
     def inputs(self, signature: Signature, dynamic_size: int | None = None) -> dict[str, Section]:
-        """`dynamic_size` is for sides that neither the model nor `input_size` fixes.
-
-        None leaves them dynamic.
-        """
+        """The picture inputs' sections. `dynamic_size`, if given, fixes the sides that nothing else does."""
         ranks = (3, 4) if self.image or self.input_size else (4,)
         size = self.input_size or dynamic_size
         pictures = {
@@ -145,7 +134,7 @@ class SampleFlags:
         return pictures
 
     def assumed_sizes(self, signature: Signature, reporter: Reporter, known: Section) -> dict[str, Section]:
-        """For the inputs that seem to take a picture's size, unless they are `known`."""
+        """Values for the inputs that seem to take the picture's size, unless they are `known` already."""
         if self.path and any(format_of(name) is not PICTURES for name in read_source(self.path).files):
             return {}
         sizes = {name: size for name, size in picture_sizes(signature).items() if name not in known}
@@ -166,7 +155,7 @@ def _picture_shape(spec: TensorSpec, size: int | None, dynamic_size: int) -> lis
 
 
 def plugin_sections(signature: Signature, libraries: Sequence[str], symbols: Sequence[str]) -> list[Section]:
-    """With no library named, those in the usual folders that are named after one of the ops."""
+    """A model's `plugins`. With no library given, look in the usual folders for those named after its ops."""
     ops = [op.name for op in signature.custom_ops]
     paths = [find_here(library, Path.cwd()) for library in libraries] or _named_after(ops)
     return [given(library=str(path), register=list(symbols) or _registration(path, ops)) for path in paths]
@@ -179,7 +168,7 @@ def _named_after(ops: Sequence[str]) -> list[Path]:
 
 
 def _registration(library: Path, ops: Sequence[str]) -> list[str]:
-    """Its symbols with a customary name: `register_volume`, `initVolumePlugin`, `registerMyPlugins`."""
+    """A library's likely registration functions, such as `register_volume` or `initVolumePlugin`."""
     subjects = (*ops, library.name.removeprefix("lib").partition(".")[0])
     own = {verb + _bare(subject) for subject in subjects for verb in ("register", "init")}
     names = re.findall(rb"(?<=\0)(?:register|init)\w+(?=\0)", library.read_bytes(), re.IGNORECASE)
@@ -191,5 +180,5 @@ def _registration(library: Path, ops: Sequence[str]) -> list[str]:
 
 
 def _bare(name: str) -> str:
-    """`Cost_Volume_TRT`, `CostVolumePlugin` and `cost-volume` are one name."""
+    """Normalise a name, so that `Cost_Volume_TRT`, `CostVolumePlugin` and `cost-volume` compare equal."""
     return re.sub(r"(plugins?|trt)+$", "", re.sub(r"[^a-z0-9]", "", name.lower()))

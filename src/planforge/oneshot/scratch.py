@@ -18,19 +18,19 @@ TARGET = DEFAULT_TARGET
 
 @contextmanager
 def scratch_project(target: Section, models: Section, datasets: Section | None = None) -> Iterator[Planner]:
-    """Paths are relative to the working folder."""
+    """A planner for a temporary project with these sections. Paths are relative to the working folder."""
     with tempfile.TemporaryDirectory(prefix="planforge-") as store:
         content = {"store": store, "targets": {TARGET: target}, "datasets": datasets or {}, "models": models}
         yield Planner(project_from(content, Path.cwd() / FILE_NAME))
 
 
 def given(**settings: Any) -> Section:
-    """A section of those settings that have a value."""
+    """A project file's section with these settings, leaving out those that are None or empty."""
     return {name: value for name, value in settings.items() if value not in (None, (), [], {})}
 
 
 def require_writable(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
-    """Refuse before a long build what would fail, or do harm, after it."""
+    """Before a long build, refuse outputs that cannot be written or would overwrite an input."""
     read, written = set(map(Path.resolve, inputs)), set()
     for output in outputs:
         if output.resolve() in read:

@@ -30,7 +30,7 @@ class BuildResult:
 
 
 class BuildSession(Watcher):
-    """Checks the inputs, asks the devices and plans. It then watches whoever runs the steps."""
+    """Checks the inputs, probes the devices and plans. As a watcher, it then collects the steps' results."""
 
     def __init__(self, project: Project, scope: Scope, terminal: Watcher, force: bool = False) -> None:
         self.planner = Planner(project)
@@ -50,7 +50,7 @@ class BuildSession(Watcher):
 
     @property
     def has_work(self) -> bool:
-        """An unreachable target counts: its partition is to fail where people look."""
+        """Whether any run is needed. An unreachable target gets one, so that Dagster shows its failure."""
         return any(status.outage or self.to_visit(status) for status in self.before)
 
     def to_visit(self, status: EngineStatus) -> list[Step]:
@@ -86,11 +86,11 @@ class BuildSession(Watcher):
         self._terminal.failed(slot, failure)
 
     def lost(self, target: str, message: str) -> None:
-        """The process that built a target's engines is gone, and told of no failure."""
+        """Record that the process which was building a target's engines died without reporting a failure."""
         self._lost[target] = Failure(message, passing=True)
 
     def _result(self, status: EngineStatus) -> BuildResult:
-        # Not all failures are on record: a forced step's old result stands, and a full disk takes no notes.
+        # Not all failures are on record: a forced step keeps its old result, and the disk may be full.
         seen = (self._failures.get(step.slot) for step in with_ancestors(*status.steps))
         failure = Failure(status.outage) if status.outage else next(filter(None, seen), status.failure)
         if failure:

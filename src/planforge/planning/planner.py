@@ -28,7 +28,7 @@ class StepStatus:
     """None until every step that it needs has a result."""
     result: Manifest | None = None
     failure: Failure | None = None
-    """Its own last failure with this key."""
+    """The step's last failure with this key. Failures of its ancestors are not included."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Failures:
 
 
 class Planner:
-    """It caches what it reads of the user's files. Make a new one to see later changes."""
+    """Works out each step's key and status. It caches what it reads: make a new one to see later changes."""
 
     def __init__(self, project: Project) -> None:
         self.project = project
@@ -77,7 +77,7 @@ class Planner:
         return kind.of(self._models[place.model], place.variant, place.target).planned()
 
     def engine_steps(self, spec: EngineSpec) -> list[VariantStep]:
-        """All of one engine's own steps. Its target must have been reached once."""
+        """The steps of one variant on one target. The target must have been probed at least once."""
         return [step.planned() for step in self._check(spec)]
 
     def check_sources(self, specs: list[EngineSpec]) -> None:
@@ -97,7 +97,7 @@ class Planner:
         return self._statuses[step]
 
     def is_due(self, step: Step) -> bool:
-        """Whether `build` must visit it: to make it, or because an earlier result is current again."""
+        """Whether a step must run, or has an earlier result that must be recorded as its latest again."""
         result = self.status(step).result
         return result is None or self.store.heads.get(step.slot.note_name) != result.id
 

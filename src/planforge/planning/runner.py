@@ -22,7 +22,7 @@ _LIBRARIES = ("numpy", "onnx", "onnx-ir", "onnxruntime", "opencv-python-headless
 
 
 class Runner:
-    """`run` names the Dagster run in the manifests."""
+    """Runs each step at most once. `run` is the Dagster run's ID, which the manifests record."""
 
     def __init__(self, planner: Planner, watcher: Watcher = NOBODY, run: str | None = None) -> None:
         self._planner = planner
@@ -35,8 +35,8 @@ class Runner:
     def ensure(self, step: Step, newer_than: str = "") -> Manifest:
         """A step's result, made first if need be, along with those that it needs.
 
-        `newer_than` is a timestamp that forces this step alone. It is a time, not a flag, so that two
-        targets with the same key make it once between them.
+        `newer_than` forces this step, but not its parents, to run unless its result is newer than that time.
+        A flag would not do: two targets with the same key would each make it again.
         """
         if step.slot in self._errors:
             raise self._errors[step.slot]
@@ -93,7 +93,7 @@ class Runner:
         try:
             result = step.run(context)
         finally:
-            # This also explains a failure: half a file gives errors that its finished self would not.
+            # Also after a failure, whose real cause may be an input that was still being written.
             _require_unchanged(step)
         seconds = time.monotonic() - started
         manifest = Manifest(

@@ -8,6 +8,7 @@ from planforge.planning.reasons import reasons_for
 from planforge.planning.watcher import Failure
 from planforge.project.specs import EVERYTHING, EngineSpec, Scope, engine_specs
 from planforge.runtime.errors import PlanforgeError
+from planforge.runtime.messages import Measurement
 from planforge.sources.devices import NeverReachedError
 from planforge.steps.accuracy import AccuracyFacts
 from planforge.steps.benchmark import BenchmarkFacts
@@ -26,7 +27,7 @@ class EngineStatus:
     outage: str | None
     """Why the target did not answer when it was last asked."""
     state: State
-    """Of the engine itself. A fresh one may still have its accuracy check or benchmark due."""
+    """The state of the engine alone. A fresh one may still have its accuracy check or benchmark due."""
     reasons: list[str]
     engine: Manifest | None
     """The current engine or, where there is none, the last one."""
@@ -38,7 +39,7 @@ class EngineStatus:
     """What `build` would visit, in order."""
     failure: Failure | None = None
     notes: tuple[str, ...] = ()
-    """What was assumed, or weakens its verdict."""
+    """Assumptions that were made, and anything else that weakens its accuracy verdict."""
 
     @property
     def accuracy(self) -> AccuracyFacts | None:
@@ -49,12 +50,17 @@ class EngineStatus:
         return BenchmarkFacts.of(self.current["benchmark"]) if "benchmark" in self.current else None
 
     @property
+    def timing(self) -> Measurement | None:
+        """The benchmark's measurement at its first set of shapes."""
+        return next(iter(self.benchmark.measurements), None) if self.benchmark else None
+
+    @property
     def verdict(self) -> str | None:
         return accuracy.verdict if (accuracy := self.accuracy) else None
 
 
 def engine_statuses(planner: Planner, scope: Scope = EVERYTHING) -> list[EngineStatus]:
-    """By each device's last known fingerprint. A wrong input fails the engines that read it and no others."""
+    """Plan against each device as it was last seen. A wrong input fails only the engines that read it."""
     return [engine_status(planner, spec) for spec in engine_specs(planner.project, scope)]
 
 
@@ -83,10 +89,8 @@ def engine_status(planner: Planner, spec: EngineSpec) -> EngineStatus:
         pending = (step for step in own if step.kind not in current)
         state, reasons = "fresh", [_pending(planner, step) for step in pending]
     else:
-        state, reasons = (
-            "stale" if engine else "missing",
-            reasons_for(planner, planner.step(EngineStep, spec)),
-        )
+        state = "stale" if engine else "missing"
+        reasons = reasons_for(planner, planner.step(EngineStep, spec))
     outage = [known[2]] if known[2] and known[2] not in reasons else []
     notes = tuple(note for step in own for note in step.notes())
     return EngineStatus(*known, state, reasons + outage, engine, own, current, due, failure, notes)

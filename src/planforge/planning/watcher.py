@@ -17,7 +17,7 @@ class Failure:
     message: str
     exit_status: int = 1
     passing: bool = False
-    """Whether the same key may well succeed next time."""
+    """Whether the failure is transient, so that a retry with the same inputs may succeed."""
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
@@ -27,7 +27,7 @@ class Failure:
 
 
 class Watcher:
-    """Ignores everything. Its methods may be called from several threads."""
+    """Receives a build's events, possibly from several threads. This base class ignores them."""
 
     def reporter(self, subject: str) -> Reporter:
         """Where the logs and progress of a step or a target go."""

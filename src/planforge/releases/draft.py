@@ -42,11 +42,8 @@ def choose(
     """The variant of a model to ship. `last` is the model's entry in the previous release."""
     specs = {spec.variant: spec for spec in engine_specs(planner.project, Scope([model], (), [target]))}
     if named := settings.variant_of(model):
-        specs = {
-            named: specs[
-                require_known(planner.project, named, specs, f"variant of {model} on {target} called")
-            ]
-        }
+        require_known(planner.project, named, specs, f"variant of {model} on {target} called")
+        specs = {named: specs[named]}
     statuses = {variant: engine_status(planner, spec) for variant, spec in specs.items()}
     objections = {
         variant: _objections(planner, status, settings, last) for variant, status in statuses.items()
@@ -101,9 +98,8 @@ def _objections(
 
 
 def _latency(status: EngineStatus) -> Timing | None:
-    for timed in status.benchmark.measurements if status.benchmark else ():
-        return Timing(timed.shapes, timed.compute.p50, timed.compute.p99, timed.compute.std)
-    return None
+    timed = status.timing
+    return Timing(timed.shapes, timed.compute.p50, timed.compute.p99, timed.compute.std) if timed else None
 
 
 @dataclass(frozen=True)
@@ -215,9 +211,5 @@ def _named(built: Iterable[TensorSpec], declared: Iterable[TensorSpec]) -> Itera
     shapes = {spec.name: spec.shape for spec in declared}
     for spec in built:
         names = {axis: size for axis, size in enumerate(shapes.get(spec.name, ())) if isinstance(size, str)}
-        yield replace(
-            spec,
-            shape=tuple(
-                size if isinstance(size, int) else names.get(axis) for axis, size in enumerate(spec.shape)
-            ),
-        )
+        shape = (size if isinstance(size, int) else names.get(axis) for axis, size in enumerate(spec.shape))
+        yield replace(spec, shape=tuple(shape))

@@ -1,6 +1,5 @@
 """The journal of releases and deployments, and what it says is live on each host."""
 
-from collections import defaultdict
 from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Literal
@@ -136,15 +135,13 @@ class Ledger:
 
     @cached_property
     def sites(self) -> list[Site]:
-        entries = defaultdict(list)
+        sites: dict[tuple[str | None, str, str], Site] = {}
         for entry in self.entries:
             if entry.folder is not None:
-                entries[entry.host, entry.folder, entry.name].append(entry)
-        sites = [Site(Place(host, folder), name) for host, folder, name in entries]
-        for site, own in zip(sites, entries.values(), strict=True):
-            for entry in own:
-                site.add(entry)
-        return sites
+                if (key := (entry.host, entry.folder, entry.name)) not in sites:
+                    sites[key] = Site(Place(entry.host, entry.folder), entry.name)
+                sites[key].add(entry)
+        return list(sites.values())
 
     def site(self, place: Place, name: str) -> Site:
         return next(

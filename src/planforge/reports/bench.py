@@ -1,7 +1,7 @@
 """Timing any engine file or release folder, with no project."""
 
 import tempfile
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,22 +24,17 @@ from planforge.targets.worker import Worker
 _SAMPLES = 32
 
 
-@dataclass(frozen=True)
-class Bench:
-    request: Benchmark
-    connection: dict[str, Any] = field(default_factory=dict)
-    """Keys of a target in a project file. Without `runtime`, the engine's own header decides."""
-    dataset: Path | None = None
-
-
-def bench(job: Bench, reporter: Reporter = SILENT) -> tuple[Measurement, ...]:
-    worker = Worker("local", _connection(job.request.plan, job.connection), reporter)
-    if job.dataset is None:
-        return worker.ask(job.request)
-    settings = DatasetSettings(path=job.dataset.absolute(), samples=_SAMPLES)
-    samples = list_samples(str(job.dataset), settings)
+def bench(
+    request: Benchmark, connection: dict[str, Any], dataset: Path | None, reporter: Reporter = SILENT
+) -> tuple[Measurement, ...]:
+    """`connection` holds a target's settings. Without `runtime`, the engine's header decides."""
+    worker = Worker("local", _connection(request.plan, connection), reporter)
+    if dataset is None:
+        return worker.ask(request)
+    settings = DatasetSettings(path=dataset.absolute(), samples=_SAMPLES)
+    samples = list_samples(str(dataset), settings)
     # Only a loaded engine knows its inputs, and the briefest of benchmarks names them.
-    shapes = worker.ask(replace(job.request, seconds=0, warmup_seconds=0))[0].shapes
+    shapes = worker.ask(replace(request, seconds=0, warmup_seconds=0))[0].shapes
     with tempfile.TemporaryDirectory(prefix="planforge-") as folder:
         packed = Path(folder) / "samples"
         if samples[0].format is not PICTURES:
@@ -47,14 +42,14 @@ def bench(job: Bench, reporter: Reporter = SILENT) -> tuple[Measurement, ...]:
             write_samples(packed, (read_arrays(sample.files[ONLY_FILE], ranks) for sample in samples))
         else:
             Loader(samples, [_one_picture(name, shape) for name, shape in shapes.items()]).pack(packed)
-        measurements = worker.ask(replace(job.request, samples=packed))
+        measurements = worker.ask(replace(request, samples=packed))
     if any(each.data != "samples" for each in measurements):
         reporter.log("warning", f"No sample has all of {', '.join(shapes)}, so the data was generated.")
     return measurements
 
 
 def _one_picture(name: str, shape: Shape) -> Input:
-    """The worker stacks them to fill a batch."""
+    """An input that takes a single picture. The worker stacks the pictures to fill a batch."""
     single = (1, *shape[1:]) if len(shape) == 4 else shape
     return Input(name, "float32", ShapeRange(single, single, single))
 

@@ -20,7 +20,7 @@ Columns = dict[str, Any]
 
 
 def rows_of(subject: Subject) -> list[Row]:
-    """A row for each timed shape, or one with no timings. A subject's gap is for the caller to lay over."""
+    """A row for each timed shape, or one with no timings. The caller applies the subject's `gap`."""
     slot, results = subject.slot, subject.results
     shared: Columns = {
         "kind": "baseline" if slot.kind == "baseline" else "engine",
@@ -62,7 +62,7 @@ def _engine(engine: Manifest, graph: ConvertFacts) -> Columns:
 
 
 def _shares(built: Mapping[str, float], planned: Mapping[str, float]) -> Columns:
-    """An engine cannot be inspected without a GPU, and some do not say what any of their layers run in."""
+    """Shares of compute by precision: the engine's own or, where it could not be inspected, the planned."""
     basis, shares = ("engine", built) if built.keys() - {UNKNOWN} else ("planned", planned)
     if not shares:
         return {}

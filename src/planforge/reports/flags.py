@@ -11,7 +11,7 @@ LEAST_NOISE = 0.03
 
 
 def series_of(row: Row) -> Hashable:
-    """Equal for results that can be compared. A new engine or TensorRT is what is being watched for."""
+    """A key shared by comparable timings. It omits the engine and TensorRT, whose changes are under test."""
     return row.place, row.shapes, row.gpu, row.power_mode, row.method, row.timed_data
 
 
@@ -56,5 +56,5 @@ def _compared(row: Row, previous: Row) -> Row:
 
 
 def _spread(row: Row) -> float:
-    """Not the deviation, which a single stall inflates until it hides any regression."""
+    """p90 minus p50. A single stall would inflate the standard deviation until it hid any regression."""
     return (row.compute_p90_ms or 0) - (row.compute_p50_ms or 0)

@@ -129,7 +129,7 @@ def _concerns(rows: Sequence[Row]) -> dict[tuple[str, str], list[Row]]:
 
 
 def _branches(trees: Sequence[Node]) -> list[Branch]:
-    """Without the samples, of which each engine may have hundreds: `planforge lineage` lists them."""
+    """Flatten lineage trees, leaving out the samples: there may be hundreds, which `lineage` lists."""
     lines: list[Branch] = []
 
     def add(nodes: Sequence[Node], depth: int, parent: int | None) -> None:

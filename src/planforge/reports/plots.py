@@ -75,7 +75,8 @@ def render(plot: Plot, rows: Sequence[Row], kind: Literal["svg", "png"]) -> byte
 
 def accuracy(rows: Sequence[Row]) -> Figure | None:
     """For each target, accuracy against latency at an engine's first timed shape, or else against size."""
-    judged = [row for row in _one_per_engine(rows) if row.snr_db is not None]
+    firsts = (own[0] for own in grouped(rows, lambda row: row.place).values())
+    judged = [row for row in firsts if row.snr_db is not None]
     if not judged:
         return None
     figure, panels = _panels(grouped(judged, _target), height=3.6)
@@ -220,10 +221,6 @@ def _labels(rows: Sequence[Row]) -> list[str]:
     return [
         _label(f"{row.variant} · {f'batch {row.batch_size}' if by_batch else row.shapes}") for row in rows
     ]
-
-
-def _one_per_engine(rows: Iterable[Row]) -> list[Row]:
-    return [own[0] for own in grouped(rows, lambda row: row.place).values()]
 
 
 def _times(rows: Iterable[Row]) -> list[float]:

@@ -113,7 +113,7 @@ class Row:
 
     @property
     def layers(self) -> dict[str, float]:
-        """The slowest, with their milliseconds."""
+        """The slowest layers, with their times in milliseconds."""
         return dict(json.loads(self.slowest_layers or "{}"))
 
 

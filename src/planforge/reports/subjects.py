@@ -20,15 +20,15 @@ class Gap:
 
 @dataclass(frozen=True)
 class Subject:
-    """All that its rows are made from."""
+    """An engine or a baseline, with all the results that its rows are made from."""
 
     slot: Slot
-    """Of the step that times it."""
+    """The slot of the step that times it."""
     precision: str
     results: dict[str, Manifest] = field(default_factory=dict)
     gap: Gap | None = None
     first_input: str | None = None
-    """Of a baseline's model. Its first dimension is the batch."""
+    """For a baseline, the name of the model's first input, whose first dimension is the batch."""
 
 
 def subjects_of(planner: Planner, statuses: Sequence[EngineStatus] | None = None) -> list[Subject]:
@@ -42,7 +42,7 @@ def subjects_of(planner: Planner, statuses: Sequence[EngineStatus] | None = None
 
 
 def baseline_steps(planner: Planner) -> Iterator[Step]:
-    """For the models that are prepared already, so that the table never builds what nobody asked for."""
+    """The baseline steps of models that are prepared already, so that the table never starts a build."""
     for model in map(planner.model, planner.project.models):
         try:
             if model.runs_on_cpu and planner.status(step := BaselineStep.of(model).planned()).key:

@@ -1,6 +1,6 @@
 """The benchmark table: today's rows, and the earlier ones that it keeps."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from planforge.planning.planner import Planner
@@ -51,16 +51,12 @@ def update_table(planner: Planner, reporter: Reporter = SILENT) -> Table:
     with store.lock("table"), store.scratch():  # which keeps gc from the records being written
         planner.reassess()
         table = read_table(planner, reporter)
-        _remember(BenchmarkHistory(store), table.subjects)
+        for subject in table.subjects:
+            if subject.slot.kind in subject.results:  # it has been timed
+                BenchmarkHistory(store).add(rows_of(subject))
         write_files(table.rows, table_folder(store))
         note_written(store, table.version)
     return table
-
-
-def _remember(history: BenchmarkHistory, subjects: Sequence[Subject]) -> None:
-    for subject in subjects:
-        if subject.slot.kind in subject.results:
-            history.add(rows_of(subject))
 
 
 def _with_gap(subject: Subject) -> list[Row]:

@@ -50,7 +50,7 @@ def compute(row: Row) -> str:
 
 
 def percent(share: float) -> str:
-    """A little is never shown as none, nor nearly all as all."""
+    """A percentage that is never rounded to 0% or 100%."""
     return "<1%" if 0 < share < 0.005 else ">99%" if 0.995 <= share < 1 else f"{share:.0%}"
 
 

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
-from typing import Any, Callable, ClassVar, Dict, Generic, Iterable, Tuple, TypeVar
+from typing import Callable, ClassVar, Dict, Generic, Iterable, Tuple, TypeVar
 
 from planforge.runtime.progress import SILENT, Reporter
 
@@ -266,14 +267,14 @@ class Request(Generic[Reply]):
     """
 
     gpu_access: ClassVar[GpuAccess | None] = None  # None does not wait for the GPU's lock
+    handler: ClassVar[str]  # `module:function` in the runtime, which gets the request and a `Toolkit`
 
     def run(self, job: Job) -> Reply:
-        """Called in the worker. NumPy and TensorRT are imported only here, since few requests need them."""
-        raise NotImplementedError
-
-    def _with_tensorrt(self, function: Callable[[Any, Any], Reply], job: Job) -> Reply:
+        """Called in the worker. A request that needs no TensorRT overrides this, and has no `handler`."""
         from planforge.runtime.tensorrt.toolkit import open_toolkit
 
+        module, _, name = self.handler.partition(":")
+        function: Callable[..., Reply] = getattr(import_module(f"planforge.runtime.{module}"), name)
         job.out.mkdir(parents=True, exist_ok=True)
         with open_toolkit(job) as toolkit:
             return function(self, toolkit)
@@ -283,10 +284,7 @@ class Request(Generic[Reply]):
 class Probe(Request[Device]):
     """Describe the device."""
 
-    def run(self, job: Job) -> Device:
-        from planforge.runtime.device.probe import probe
-
-        return self._with_tensorrt(probe, job)
+    handler = "device.probe:probe"
 
 
 @dataclass(frozen=True)
@@ -297,11 +295,7 @@ class Build(Request[Built]):
     calibration_cache: Path | None = None
     timing_cache: Path | None = None
     gpu_access = GpuAccess.TIMES_TACTICS
-
-    def run(self, job: Job) -> Built:
-        from planforge.runtime.builder.build import build
-
-        return self._with_tensorrt(build, job)
+    handler = "builder.build:build"
 
 
 @dataclass(frozen=True)
@@ -312,11 +306,7 @@ class Calibrate(Request[Path]):
     samples: Path
     options: BuilderOptions = BuilderOptions()
     gpu_access = GpuAccess.TIMES_TACTICS
-
-    def run(self, job: Job) -> Path:
-        from planforge.runtime.builder.calibrators import calibrate
-
-        return self._with_tensorrt(calibrate, job)
+    handler = "builder.calibrators:calibrate"
 
 
 @dataclass(frozen=True)
@@ -328,11 +318,7 @@ class Observe(Request[Path]):
     tensors: tuple[str, ...]
     options: BuilderOptions = BuilderOptions()
     gpu_access = GpuAccess.TIMES_TACTICS
-
-    def run(self, job: Job) -> Path:
-        from planforge.runtime.builder.observe import observe
-
-        return self._with_tensorrt(observe, job)
+    handler = "builder.observe:observe"
 
 
 @dataclass(frozen=True)
@@ -342,11 +328,7 @@ class Infer(Request[Path]):
     plan: Plan
     samples: Path
     gpu_access = GpuAccess.SHARED
-
-    def run(self, job: Job) -> Path:
-        from planforge.runtime.inference.executor import infer
-
-        return self._with_tensorrt(infer, job)
+    handler = "inference.executor:infer"
 
 
 @dataclass(frozen=True)
@@ -358,8 +340,4 @@ class Benchmark(Request[Tuple[Measurement, ...]]):
     seconds: float = 3.0
     batch_sizes: tuple[int, ...] = ()  # also time a profile's opt shapes at each of these
     gpu_access = GpuAccess.EXCLUSIVE
-
-    def run(self, job: Job) -> tuple[Measurement, ...]:
-        from planforge.runtime.inference.benchmark import measure
-
-        return self._with_tensorrt(measure, job)
+    handler = "inference.benchmark:measure"

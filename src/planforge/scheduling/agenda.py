@@ -168,13 +168,7 @@ class Agenda:
 def _inputs_of(target: str, steps: list[Step]) -> str:
     """A digest of the steps' inputs. Unlike their keys, it does not change as a run makes progress."""
     read = [
-        [
-            step.slot,
-            step.recipe,
-            step.settings,
-            step.digests,
-            [d.digest for d in step.datasets.values()],
-        ]
+        [step.slot, step.recipe, step.settings, step.digests, [d.digest for d in step.datasets.values()]]
         for step in steps
     ]
     return digest_of([target, read])

@@ -17,7 +17,7 @@ SERVES_VARIABLE = "PLANFORGE_SERVES"
 
 
 class NeverReachedError(PlanforgeError):
-    """Nothing can be planned for a target until it has said what it is."""
+    """A target has never been probed, so nothing can be planned for it."""
 
 
 class Devices:
@@ -32,7 +32,7 @@ class Devices:
         return Worker(target, self._project.targets[target], reporter)
 
     def last_known(self, target: str) -> KnownDevice | None:
-        """Never waits on the device."""
+        """The device as it was last probed, from the store. This never contacts it."""
         if target not in self._known:
             self._known[target] = last_known(self._notes, self.worker(target))
         return self._known[target]
@@ -65,7 +65,7 @@ class Devices:
         return known
 
     def refresh_all(self, targets: Iterable[str], reporter: Reporter = SILENT) -> None:
-        """Ask them side by side. Those that do not answer are left with an outage."""
+        """Probe targets in parallel. For one that does not answer, `outage` then gives the reason."""
 
         def ask(target: str) -> None:
             with suppress(PlanforgeError):

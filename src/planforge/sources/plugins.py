@@ -32,7 +32,7 @@ def files_on_target(project: Project, target: str) -> tuple[str, ...]:
 
 
 def find_library(project: Project, settings: PluginSettings, target: str) -> Path | str:
-    """A path here, or as text, one on the target."""
+    """A plugin's library for a target: a `Path` on this machine, or a `str` for a path on the target."""
     chosen = _for_target(settings, target)
     if chosen is None:
         raise InputError(f"a plugin has no `library` for target {target}; add one, or leave that target out")
@@ -42,7 +42,7 @@ def find_library(project: Project, settings: PluginSettings, target: str) -> Pat
 
 
 def find_here(library: str, home: Path, search_paths: Sequence[Path] = ()) -> Path:
-    """A bare file name is also looked for in the usual places."""
+    """Find a library on this machine. A bare file name is also looked for in the usual folders."""
     name = expanded(library)
     folders = [home, *search_paths]
     if len(name.parts) == 1:

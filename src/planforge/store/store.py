@@ -29,6 +29,7 @@ class Store:
         self.root = root
         self._format_file = root / "format.json"
         self._require_known_format()
+        self.scratch_root = root / "tmp"
         self.objects = Objects(root / "objects")
         self.records = Records(root / "records")
         self.results = Notes(root / "results")
@@ -108,10 +109,6 @@ class Store:
             self.scratch_root.mkdir(exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self.scratch_root) as folder:
                 yield Path(folder)
-
-    @property
-    def scratch_root(self) -> Path:
-        return self.root / "tmp"
 
     def reading(self) -> AbstractContextManager[None]:
         """Hold the store's lock shared, which makes `gc` wait. A read-only store allows this too."""

@@ -1,9 +1,11 @@
-"""Starting a worker, sending it the runtime's source if the host lacks it, and the channel to it."""
+"""The channel to a worker: starting it, sending it the runtime's source, and explaining why it ended."""
 
 import functools
 import io
 import json
 import re
+import signal
+import textwrap
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,12 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from planforge.runtime.errors import PlanforgeError, UnreachableError
+from planforge.runtime.errors import CrashError, InputError, PlanforgeError, UnreachableError
 from planforge.runtime.worker import bootstrap, wire
-from planforge.targets import failures, ssh
+from planforge.targets import ssh
 from planforge.targets.pipes import Pipes, Silence
 from planforge.targets.settings import Connection
-from planforge.targets.shell import python_command
+from planforge.targets.shell import interpreter, python_command
 
 OLDEST_PYTHON = (3, 8)
 
@@ -26,6 +28,8 @@ import sys; sys.path[:] = filter(None, sys.path); import json, os
 os.write(1, ("\\nplanforge: Python %d.%d\\n" % sys.version_info[:2]).encode())
 exec(json.loads(sys.stdin.buffer.readline() or sys.exit("Its input is closed: a container needs -i.")))"""
 GREETING = re.compile(rb"planforge: Python (\d+)\.(\d+)\n")
+CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+CANNOT_RUN = (126, 127)
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Link:
                 raise PlanforgeError(
                     f"Target {target} needs ssh: {error}. Install OpenSSH's client."
                 ) from error
-            raise failures.cannot_start(target, connection, str(error)) from error
+            raise cannot_start(target, connection, str(error)) from error
         self._stream = io.BufferedReader(self._pipes, 1 << 16)
 
     def send(self, message: object) -> None:
@@ -121,7 +125,7 @@ class Link:
             pass  # login scripts and containers print banners
         version = int(greeting[1]), int(greeting[2])
         if version < OLDEST_PYTHON:
-            raise failures.too_old(self._target, self._connection, "{}.{}".format(*version))
+            raise too_old(self._target, self._connection, "{}.{}".format(*version))
 
     def _start_worker(self) -> None:
         code = worker_code()
@@ -150,4 +154,58 @@ class Link:
         status = self._pipes.wait()
         if status is None:
             return UnreachableError("the worker's output closed before it answered")
-        return failures.ended(self._target, self._connection, status, self._pipes.stderr())
+        return ended(self._target, self._connection, status, self._pipes.stderr())
+
+
+def died(target: str, status: int, last_output: str, plugins: bool = False) -> PlanforgeError:
+    """`status` is an exit status or a negated signal. Shells and containers report a signal as 128 + n."""
+    number = -status if status < 0 else status - 128
+    if number == signal.SIGKILL:
+        reason = (
+            "was killed (status 137), most likely because the device ran out of memory. Set a smaller "
+            "workspace for this target, or stop other programs on the device."
+        )
+    elif number in CRASHES:
+        suspect = (
+            "TensorRT, CUDA or a plugin. Check that each plugin was compiled for this TensorRT"
+            if plugins
+            else "TensorRT or CUDA. Check that the model works at the least and greatest shapes that it "
+            "was given"
+        )
+        return CrashError(
+            f"The worker of target {target} crashed with {signal.Signals(number).name} in native code: "
+            f"{suspect}, and that `planforge doctor` passes.{_quoted(last_output)}"
+        )
+    elif 0 < number < signal.NSIG:
+        reason = f"was stopped by signal {number} ({signal.strsignal(number)}). Try again."
+    else:
+        reason = f"ended with status {status} before it answered."
+    return PlanforgeError(f"The worker of target {target} {reason}{_quoted(last_output)}")
+
+
+def ended(target: str, connection: Connection, status: int, stderr: str) -> PlanforgeError:
+    """The error for an ssh, container or Python process that exited before the worker answered."""
+    if connection.ssh and (status == ssh.FAILURE_STATUS or status < 0):
+        return ssh.explain(connection.ssh, stderr)
+    if status in CANNOT_RUN:
+        return cannot_start(target, connection, stderr)
+    return died(target, status, stderr)
+
+
+def cannot_start(target: str, connection: Connection, reason: str) -> InputError:
+    settings = "python and command_prefix" if connection.command_prefix else "python"
+    return InputError(
+        f"Target {target} cannot start {interpreter(connection)}. Check its {settings}: it needs "
+        f"Python 3.8 or later.{_quoted(reason)}"
+    )
+
+
+def too_old(target: str, connection: Connection, version: str) -> InputError:
+    return InputError(
+        f"{interpreter(connection)} of target {target} is Python {version}, and the worker needs 3.8 or "
+        "later. Set the target's python to a newer one. A Jetson needs JetPack 5 or later."
+    )
+
+
+def _quoted(text: str) -> str:
+    return "\n" + textwrap.indent(text, "  | ") if text else ""

@@ -12,8 +12,7 @@ from planforge.runtime.errors import InputError, PlanforgeError, UnreachableErro
 from planforge.runtime.messages import Plugin, Probe, Reply, Request
 from planforge.runtime.progress import SILENT, Reporter
 from planforge.runtime.worker import codec, transfer, wire
-from planforge.targets import failures
-from planforge.targets.link import Link
+from planforge.targets.link import Link, died
 from planforge.targets.settings import Connection, check_host
 from planforge.targets.ssh import RefusedError
 
@@ -96,7 +95,7 @@ class Call:
         link.hang_up()
         if isinstance(outcome, wire.Died):
             plugins = bool(codec.find(self._request, Plugin))
-            raise failures.died(self._target, outcome.status, outcome.last_output, plugins)
+            raise died(self._target, outcome.status, outcome.last_output, plugins)
         if isinstance(outcome, wire.Failed):
             raise wire.Failed(outcome.kind, self._with_local_paths(outcome.message)).error()
         return reply

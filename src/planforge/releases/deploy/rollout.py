@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Literal
 
 from planforge.planning.planner import Planner
@@ -213,15 +214,9 @@ class _HostRollout:
 
     def _install(self, release: Release, entry: Entry) -> Delivery:
         device = self.worker.ask(Probe()).fingerprint
-        reasons = [
-            each
-            for member in release.models.values()
-            for each in why_unloadable(release.device, member.builder, device)
-        ]
-        if reasons:
-            raise GateError(
-                f"{release} cannot load here: {'; '.join(dict.fromkeys(reasons))}. Build for this device."
-            )
+        found = (why_unloadable(release.device, each.builder, device) for each in release.models.values())
+        if reasons := dict.fromkeys(chain.from_iterable(found)):
+            raise GateError(f"{release} cannot load here: {'; '.join(reasons)}. Build for this device.")
         placement = Placement(self._path, release.id, release.files)
         plugins = (plugin for member in release.models.values() for plugin in member.plugins)
         state = self.worker.ask(

@@ -65,9 +65,8 @@ def current_caches(planner: Planner, name: str, target: str) -> list[JudgedCache
     require_sound_revocations(planner.revocations)
     found = []
     for model in releases[name].models if name in releases else (name,):
-        statuses = _calibrated(
-            planner, model, target, releases[name].variant_of(model) if name in releases else None
-        )
+        named = releases[name].variant_of(model) if name in releases else None
+        statuses = _calibrated(planner, model, target, named)
         objections = {status.spec.variant: list(_objections(planner, status)) for status in statuses}
         chosen = next((status for status in statuses if not objections[status.spec.variant]), None)
         if chosen:
@@ -89,9 +88,8 @@ def _calibrated(planner: Planner, model: str, target: str, variant: str | None) 
     own = [target] if target in targets_of(planner.project, model) else []
     specs = engine_specs(planner.project, Scope([model], (), own))
     specs = [spec for spec in specs if "ranges" in planner.step(ConvertStep, spec).needs]
-    return [
-        engine_status(planner, spec) for spec in [each for each in specs if each.variant == variant] or specs
-    ]
+    named = [spec for spec in specs if spec.variant == variant]
+    return [engine_status(planner, spec) for spec in named or specs]
 
 
 def _objections(planner: Planner, status: EngineStatus) -> Iterator[str]:
@@ -100,7 +98,7 @@ def _objections(planner: Planner, status: EngineStatus) -> Iterator[str]:
         return
     yield from planner.revocations.behind(status.current["engine"]).values()
     if accuracy.verdict == "fail":
-        yield (f"its engine failed its accuracy check: {'; '.join(accuracy.failures)}")
+        yield f"its engine failed its accuracy check: {'; '.join(accuracy.failures)}"
 
 
 def _cache_of(store: Store, model: str, variant: str, engine: Manifest) -> JudgedCache:
@@ -114,10 +112,7 @@ def _cache_of(store: Store, model: str, variant: str, engine: Manifest) -> Judge
         raise PlanforgeError(
             f"The store no longer has that calibration cache of {model}. Export the current one."
         )
-    cache, summary = (
-        CalibrationCache.read(store.objects.path(digests[0])),
-        summary_of(store, graph),
-    )
+    cache, summary = CalibrationCache.read(store.objects.path(digests[0])), summary_of(store, graph)
     held = float_tensors(load(store.objects.path(digests[1])).graph, {lift.node for lift in summary.lifted})
     ranges = {name: amax for name, amax in cache.ranges.items() if name not in held}
     if summary.effective != "int8" or not ranges:

@@ -67,8 +67,8 @@ def _run_builder(parsed: ParsedNetwork, request: Build) -> Any:
         parsed.config.progress_monitor = monitor
     reporter.progress("Building", 0, None)
     plan = parsed.try_build()
-    if ranges:
-        ranges.raise_error()
+    if ranges and ranges.error:
+        raise ranges.error
     if plan is None:
         raise parsed.failure("build the engine")
     reporter.progress("Building", 1, 1)

@@ -32,10 +32,6 @@ class _Source:
     def finish(self, cache: bytes) -> None:
         """Receive the cache that TensorRT made."""
 
-    def raise_error(self) -> None:
-        if self.error:
-            raise self.error
-
     def attach(self, parsed: ParsedNetwork, minmax: bool = False) -> None:
         api, source = parsed.toolkit.trt.api, self
 
@@ -149,7 +145,8 @@ def calibrate(request: Calibrate, toolkit: Toolkit) -> Path:
         source = _SampleSource(parsed, _checked(parsed.inputs, request.samples), shapes, resources)
         source.attach(parsed)
         _build_until_calibrated(parsed, source)
-    source.raise_error()
+    if source.error:
+        raise source.error
     if source.result is None or not source.count:
         raise parsed.failure("calibrate the model")
     toolkit.job.reporter.progress("Calibrating", source.count, source.count)

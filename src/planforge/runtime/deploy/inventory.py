@@ -63,8 +63,8 @@ class Scan(Request[Inventory]):
         return self.here()
 
     def here(self) -> Inventory:
-        paths = {name: _located(name) for name in self.paths}
-        sites = {name: _located(name) for name in self.sites}
+        paths = {name: expanded(name).absolute() for name in self.paths}
+        sites = {name: expanded(name).absolute() for name in self.sites}
         found = Inventory(
             roots={name: _real(path) for name, path in paths.items()},
             absent=tuple(name for name, path in paths.items() if not path.exists()),
@@ -78,10 +78,6 @@ class Scan(Request[Inventory]):
             for file in _walk(path, seen) if path.is_dir() else filter(Path.exists, [path]):
                 _note(found, file, named=file == path)
         return found
-
-
-def _located(name: str) -> Path:
-    return expanded(name).absolute()
 
 
 def _real(path: Path) -> str:

@@ -57,12 +57,7 @@ def substitute(value: Any, kind: type[T], change: Callable[[T], object]) -> Any:
 def find(value: Any, kind: type[T]) -> list[T]:
     """Each instance of `kind` in `value`."""
     found: list[T] = []
-
-    def note(item: T) -> T:
-        found.append(item)
-        return item
-
-    substitute(value, kind, note)
+    substitute(value, kind, found.append)
     return found
 
 
