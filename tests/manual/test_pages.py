@@ -77,10 +77,18 @@ def test_every_link_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
-def test_the_readme_lists_every_page_and_package():
-    packages = [f"`{path.parent.name}`" for path in (ROOT / "src/planforge").glob("*/__init__.py")]
-    wanted = [f"(docs/{page.name})" for page in PAGES[1:]] + packages
+def test_the_readme_lists_every_page():
+    wanted = [f"(docs/{page.name})" for page in PAGES[1:]] + ["(CONTRIBUTING.md)"]
     assert [each for each in wanted if each not in PAGES[0].read_text()] == []
+
+
+def test_the_contributors_guide_lists_every_package_and_names_only_real_files():
+    guide = (ROOT / "CONTRIBUTING.md").read_text()
+    packages = [f"`{path.parent.name}`" for path in (ROOT / "src/planforge").glob("*/__init__.py")]
+    assert [each for each in packages if each not in guide] == []
+    files = [name for name in re.findall(r"`([a-z_]+/[a-z_/]+\.py)`", guide) if not name.startswith("tests/")]
+    assert files
+    assert [name for name in files if not (ROOT / "src/planforge" / name).is_file()] == []
 
 
 @pytest.mark.parametrize(("page", "section"), [("README.md", "Your own model"), ("building.md", "Building")])

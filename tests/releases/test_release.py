@@ -17,11 +17,14 @@ from planforge.releases.release import Timing
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.files import sha256
 from planforge.runtime.inference.release import find_plan
+from planforge.steps.accuracy import AccuracyFacts
 from planforge.store.blobs import DamagedRecordError
+from planforge.store.documents import plain
+from tests.reports.timings import measurement
 from tests.support import models
 from tests.support.shipping import audit, back, live, only, release, ship, verdicts
 
-PASSED = {"verdict": "pass", "basis": "measured", "data": "validation", "failures": []}
+PASSED = {"verdict": "pass", "basis": "measured", "data": "validation", "reference": None, "failures": []}
 
 
 def timing(p50, std=0.0, batch=1):
@@ -43,8 +46,7 @@ def record_latency(folder, **milliseconds):
     store = folder.planner().store
     for variant, p50 in milliseconds.items():
         benchmark = folder.statuses()[f"net/{variant}/desktop"].current["benchmark"]
-        measurement = {"shapes": {"x": [1]}, "compute": {"p50": p50, "p99": p50, "std": 0.001}}
-        store.commit(replace(benchmark, facts={"measurements": [measurement], "reason": None}))
+        store.commit(replace(benchmark, facts={"measurements": [plain(measurement(p50))], "reason": None}))
 
 
 @pytest.mark.parametrize(
@@ -106,13 +108,10 @@ def test_accuracy_may_not_regress_against_the_last_release(ready):
     configure(ready, variant="int8", max_snr_drop_db=1)
     with pytest.raises(GateError, match="max_snr_drop_db"):
         release(ready)
-    settings, last = (
-        ReleaseSettings(models=["net"], max_task_drop=0.01),
-        replace(last, accuracy={"top1": 0.8}),
-    )
-    objects = [
-        bool(list(gates.regressions({"top1": now}, None, last, settings))) for now in (0.795, 0.7, None)
-    ]
+    settings = ReleaseSettings(models=["net"], max_task_drop=0.01)
+    last = replace(last, accuracy=PASSED | {"top1": 0.8})
+    checks = [AccuracyFacts(**PASSED, top1=now) for now in (0.795, 0.7, None)]
+    objects = [bool(list(gates.regressions(check, None, last, settings))) for check in checks]
     assert objects == [False, True, True]
 
 
@@ -129,7 +128,7 @@ def test_accuracy_may_not_regress_against_the_last_release(ready):
     ],
 )
 def test_weak_evidence_must_be_accepted(facts, accepts, objection):
-    found = list(gates.accuracy_objections(PASSED | facts, Destination(**accepts)))
+    found = list(gates.accuracy_objections(AccuracyFacts(**PASSED | facts), Destination(**accepts)))
     assert [objection in each for each in found] == ([True] if objection else [])
 
 
