@@ -1,17 +1,22 @@
-"""What the UI shows of a stored result."""
+"""Steps' results and errors, as Dagster shows them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import dagster as dg
 
+from planforge.assets.keys import key_of
+from planforge.resources.store import Context, StoreResource
+from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.messages import TensorSpec
 from planforge.steps.accuracy import AccuracyFacts, AccuracyStep, verdict_of
 from planforge.steps.benchmark import BenchmarkFacts, BenchmarkStep
 from planforge.steps.convert import ConvertStep, summary_of
+from planforge.steps.core.step import Step
 from planforge.steps.engine import EngineConfig, EngineFacts, EngineStep
 from planforge.steps.registry import STEPS
-from planforge.store.documents import plain
+from planforge.store.documents import digest_of, plain
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
@@ -104,3 +109,39 @@ def _shares(shares: Mapping[str, float]) -> str | None:
 
 def _shape(sizes: Iterable[int | str | None]) -> str:
     return "x".join("?" if size is None else str(size) for size in sizes)
+
+
+@contextmanager
+def plain_failures() -> Iterator[None]:
+    """Fail with the message alone where it already says what to do."""
+    try:
+        yield
+    except PlanforgeError as error:
+        raise dg.Failure(str(error), allow_retries=False) from None
+
+
+def data_version(manifest: Manifest) -> dg.DataVersion:
+    return dg.DataVersion(digest_of(manifest.outputs) if manifest.outputs else manifest.id)
+
+
+def materialization(
+    key: dg.AssetKey, target: str | None, version: str, metadata: Metadata
+) -> dg.AssetMaterialization:
+    """An event for an asset that was made outside its own op."""
+    tags = {"dagster/data_version": version}
+    return dg.AssetMaterialization(key, metadata=metadata, partition=target, tags=tags)
+
+
+def ensure(context: Context, store: StoreResource, step: Step) -> Manifest:
+    """Make a step. If that made a stale asset upstream which was not selected, say so too."""
+    try:
+        return store.ensure(context, step)
+    finally:
+        made = store.log(context).unreported
+        made.pop(step.slot, None)
+        while made:
+            slot, manifest = made.popitem()
+            if key := key_of(slot):
+                metadata = metadata_of(store.project.planner.store, manifest)
+                event = materialization(key, slot.target, data_version(manifest).value, metadata)
+                context.op_execution_context.log_event(event)

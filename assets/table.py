@@ -7,10 +7,9 @@ import dagster as dg
 
 from planforge.assets.jobs import Launch
 from planforge.assets.keys import BENCHMARK_TABLE, key
-from planforge.assets.metadata import Metadata, table
-from planforge.assets.reporting import plain_failures
-from planforge.planning.failures import Failure
+from planforge.assets.metadata import Metadata, plain_failures, table
 from planforge.planning.planner import Planner
+from planforge.planning.watcher import Failure
 from planforge.project.specs import targets_of
 from planforge.reports import text
 from planforge.reports.row import Row, grouped
@@ -80,9 +79,7 @@ def _metadata(store: Store, made: Table) -> Metadata:
 
 def _plot(rows: Sequence[Row]) -> dg.MarkdownMetadataValue:
     """The names are pixels, so none of the user's text reaches the Markdown."""
-    from planforge.reports import (
-        plots,
-    )  # Matplotlib takes a second to import, and every run loads this module
+    from planforge.reports import plots  # Matplotlib takes a second to import, and few runs need it
 
     judged = grouped((row for row in rows if row.snr_db is not None), lambda row: row.target)
     shown = [row for own in list(judged.values())[:_PLOTTED_TARGETS] for row in own]

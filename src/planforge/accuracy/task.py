@@ -65,7 +65,7 @@ class TaskJudge:
         return TaskFindings(measured or gated, checks, notes, problem, lost)
 
     def _steering(self, limit: float) -> list[Check]:
-        """On a search's few samples a labelled drop is mostly chance, so it counts as far as it is certain."""
+        """On a search's few samples a labelled drop is mostly chance, so only its certain part counts."""
         evaluator, records, most_lost = self.evaluator, self._records, self._settings.max_lost_boxes
         if self._purpose == "ranking" and records:
             return [Check(_margin(limit, evaluator.distortion(records)), "", "noise")]

@@ -9,11 +9,9 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from planforge.planning.failures import Failure
-from planforge.planning.watcher import Watcher
+from planforge.planning.watcher import Failure, Watcher
 from planforge.reports.text import one_line, printable
 from planforge.runtime.progress import Level, Reporter
 from planforge.store.documents import plain
@@ -70,7 +68,7 @@ class Terminal(Watcher):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *exception: object) -> None:
         if self._bars:
             self._bars.stop()
 

@@ -1,11 +1,12 @@
 """The one planner behind `status`, `build`, the schedule and the sensor: which steps are due."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
 from planforge.lineage.revocations import Revocations
-from planforge.planning.failures import Failure, Failures
+from planforge.planning.watcher import Failure
 from planforge.project.schema import Project
 from planforge.project.specs import EngineSpec
 from planforge.runtime.errors import InputError
@@ -27,11 +28,35 @@ class StepStatus:
     """None until every step that it needs has a result."""
     result: Manifest | None = None
     failure: Failure | None = None
-    """Its own last failure with this key."""
+    """The step's last failure with this key. Failures of its ancestors are not included."""
+
+
+@dataclass(frozen=True)
+class _FailureNote:
+    key: str
+    failure: Failure
+
+
+class Failures:
+    """The last failure of each step, so that `status` can explain it and the schedule does not repeat it."""
+
+    def __init__(self, store: Store) -> None:
+        self._notes = store.notes("failures")
+
+    def get(self, slot: Slot, key: str) -> Failure | None:
+        note = self._notes.read(slot.note_name, _FailureNote)
+        return note.failure if note and note.key == key else None
+
+    def put(self, slot: Slot, key: str, failure: Failure) -> None:
+        with suppress(OSError):  # the failure may be that the disk is full
+            self._notes.put(slot.note_name, _FailureNote(key, failure))
+
+    def clear(self, slot: Slot) -> None:
+        self._notes.drop(slot.note_name)
 
 
 class Planner:
-    """It caches what it reads of the user's files. Make a new one to see later changes."""
+    """Works out each step's key and status. It caches what it reads: make a new one to see later changes."""
 
     def __init__(self, project: Project) -> None:
         self.project = project
@@ -52,7 +77,7 @@ class Planner:
         return kind.of(self._models[place.model], place.variant, place.target).planned()
 
     def engine_steps(self, spec: EngineSpec) -> list[VariantStep]:
-        """All of one engine's own steps. Its target must have been reached once."""
+        """The steps of one variant on one target. The target must have been probed at least once."""
         return [step.planned() for step in self._check(spec)]
 
     def check_sources(self, specs: list[EngineSpec]) -> None:
@@ -72,7 +97,7 @@ class Planner:
         return self._statuses[step]
 
     def is_due(self, step: Step) -> bool:
-        """Whether `build` must visit it: to make it, or because an earlier result is current again."""
+        """Whether a step must run, or has an earlier result that must be recorded as its latest again."""
         result = self.status(step).result
         return result is None or self.store.heads.get(step.slot.note_name) != result.id
 

@@ -1,21 +1,23 @@
-"""What the store knows of each target's device, and asking the devices again."""
+"""What the store knows of each target's device, and which devices this machine may probe."""
 
+import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from planforge.project.schema import Project
-from planforge.runtime.errors import PlanforgeError
+from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.progress import SILENT, Reporter
-from planforge.sources.fleet import require_within_reach
 from planforge.sources.plugins import files_on_target
 from planforge.store.store import Store
 from planforge.targets.devices import KnownDevice, last_known, observe
 from planforge.targets.worker import Worker
 
+SERVES_VARIABLE = "PLANFORGE_SERVES"
+
 
 class NeverReachedError(PlanforgeError):
-    """Nothing can be planned for a target until it has said what it is."""
+    """A target has never been probed, so nothing can be planned for it."""
 
 
 class Devices:
@@ -30,7 +32,7 @@ class Devices:
         return Worker(target, self._project.targets[target], reporter)
 
     def last_known(self, target: str) -> KnownDevice | None:
-        """Never waits on the device."""
+        """The device as it was last probed, from the store. This never contacts it."""
         if target not in self._known:
             self._known[target] = last_known(self._notes, self.worker(target))
         return self._known[target]
@@ -63,7 +65,7 @@ class Devices:
         return known
 
     def refresh_all(self, targets: Iterable[str], reporter: Reporter = SILENT) -> None:
-        """Ask them side by side. Those that do not answer are left with an outage."""
+        """Probe targets in parallel. For one that does not answer, `outage` then gives the reason."""
 
         def ask(target: str) -> None:
             with suppress(PlanforgeError):
@@ -72,3 +74,18 @@ class Devices:
         self._store.create()
         with ThreadPoolExecutor(max_workers=32) as pool:
             list(pool.map(ask, set(targets)))
+
+
+def within_reach(project: Project, target: str) -> bool:
+    """In a fleet, a target without `ssh` is the machine that serves its queue, and no other."""
+    served = os.environ.get(SERVES_VARIABLE, "").split(",")
+    return not project.fleet or bool(project.targets[target].ssh) or target in served
+
+
+def require_within_reach(project: Project, targets: Iterable[str]) -> None:
+    if elsewhere := sorted({target for target in targets if not within_reach(project, target)}):
+        raise InputError(
+            f"This project has `fleet: true`, so only the machine that serves its queue can act as target "
+            f"{', '.join(elsewhere)}. Launch the run from `planforge ui`, or choose others with --target. "
+            f"On that machine itself, set {SERVES_VARIABLE}={elsewhere[0]}."
+        )
