@@ -41,6 +41,8 @@ FORMATS = (
     SampleFormat(".npy files", (".npy",), "planforge.datasets.archives:ArrayReader", sidecar=True),
     SampleFormat(".npz files", (".npz",), "planforge.datasets.archives:ArrayReader", one_input=False),
 )
+SENTENCES = SampleFormat("sentences", (), "planforge.datasets.tokenizing:SentenceReader", one_input=False)
+"""Known by the dataset's `tokenizer`, since text files have any suffix."""
 BY_SUFFIX = {suffix: each for each in FORMATS for suffix in each.suffixes}
 
 

@@ -95,6 +95,26 @@ def picture_input(inputs: Sequence[Input], task: str) -> Input:
     )
 
 
+def text_inputs(inputs: Sequence[Input]) -> dict[Input, Role]:
+    """What a tokenizer fills each input with. One whose name says nothing takes the ids, if no other does."""
+    roles: dict[Input, Role] = {each: each.role for each in inputs if each.value is None}
+    if "tokens" not in roles.values():
+        roles |= dict.fromkeys([each for each in roles if roles[each] == "unknown"][:1], "tokens")
+    for each, role in roles.items():
+        if len(each.range.opt) != 2 or role not in ("tokens", "mask", "types", "positions"):
+            raise InputError(
+                f"sentences cannot fill {each}: they give inputs of [batch, sequence] with names like "
+                "input_ids, attention_mask, token_type_ids and position_ids. Give it a `value`, or use "
+                ".npz files"
+            )
+    if len(takers := [repr(each.name) for each in roles if roles[each] == "tokens"]) != 1:
+        raise InputError(
+            f"sentences need one input for their ids, but the model has {' and '.join(takers) or 'none'}; "
+            "give any others a `value`, or use .npz files"
+        )
+    return roles
+
+
 def require_holdable(name: str, shape: Shape) -> None:
     if math.prod(shape) > MAX_ELEMENTS:
         raise InputError(

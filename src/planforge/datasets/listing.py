@@ -4,13 +4,14 @@ Every `planforge build` lists its datasets, so paths stay strings: pathlib would
 """
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from planforge.datasets.formats import PICTURES, SampleFormat, format_of
+from planforge.datasets.formats import BY_SUFFIX, PICTURES, SENTENCES, SampleFormat, format_of
 from planforge.datasets.labels.data_yaml import read_data_yaml
+from planforge.datasets.sentences import TextSummary, summarise_text
 from planforge.datasets.settings import DatasetSettings
 from planforge.datasets.sources import SampleSource, read_source, some_of
 from planforge.runtime.errors import InputError
@@ -19,6 +20,8 @@ Item = TypeVar("Item")
 
 ONLY_FILE = ""
 """The key in `Sample.files` of a sample that is one file, rather than a file per input."""
+TOKENIZER = "tokenizer"
+"""The key of a sentence's tokenizer, beside `ONLY_FILE` for its text file."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Sample:
     class_index: int | None = None
     """Its class's index among all of the dataset's classes, including those with no sample in use."""
     row: int | None = None
-    """Its index in a file that stacks many samples."""
+    """Its index in a file that stacks many samples, or holds many sentences."""
     label_problem: str | None = None
     """What is wrong with the labels of its dataset as a whole."""
     size: tuple[int, int] | None = field(default=None, compare=False)
@@ -38,6 +41,8 @@ class Sample:
 
     @property
     def format(self) -> SampleFormat:
+        if ONLY_FILE in self.files and TOKENIZER in self.files:
+            return SENTENCES
         formats = [format_of(file) for file in self.files.values()]
         return PICTURES if PICTURES in formats else formats[0]
 
@@ -46,9 +51,15 @@ FeedSamples = tuple[Sample | None, ...]
 """The sample in each row of a feed's batch. None stands for a row that only fills the batch up."""
 
 
-def list_samples(name: str, settings: DatasetSettings) -> tuple[Sample, ...]:
-    """The samples that dataset `name` contributes, sorted by name."""
+def list_samples(
+    name: str, settings: DatasetSettings, summarise: Callable[[Path], TextSummary] = summarise_text
+) -> tuple[Sample, ...]:
+    """The samples that dataset `name` contributes, sorted by name. `summarise` may remember its answers."""
     try:
+        if settings.tokenizer and isinstance(settings.path, Path):
+            files = _text_files(settings.path, settings.tokenizer)
+            rows = spread(range(summarise(settings.path).sentences), settings.samples)
+            return tuple(Sample(settings.path.name, files, row=row) for row in rows)
         return tuple(_picked(settings))
     except InputError as error:
         raise InputError(f"dataset {name}: {error}") from None
@@ -76,10 +87,27 @@ def hold_out(samples: Sequence[Item]) -> tuple[tuple[Item, ...], tuple[Item, ...
 
 def sources_of(settings: DatasetSettings) -> dict[str, SampleSource]:
     """All of a dataset's files, by input name or under `ONLY_FILE`."""
+    if settings.tokenizer and isinstance(text := settings.path, Path):
+        return {ONLY_FILE: SampleSource(text, {text.name: str(text.absolute())}, listed=True)}
     if path := settings.data_yaml:
         return {ONLY_FILE: SampleSource(path, read_data_yaml(path, settings.split).pictures, listed=True)}
     paths = {ONLY_FILE: settings.path} if isinstance(settings.path, Path) else settings.path
     return {key: read_source(path) for key, path in sorted(paths.items())}
+
+
+def _text_files(text: Path, tokenizer: Path) -> dict[str, str]:
+    if not text.is_file() or text.name.lower().endswith(tuple(BY_SUFFIX)):
+        raise InputError(
+            f"{text} {'is not a text file' if text.exists() else 'does not exist'}; with a `tokenizer`, "
+            "name a file with a sentence on each line, or a CoNLL file"
+        )
+    tokenizer = tokenizer / "tokenizer.json" if tokenizer.is_dir() else tokenizer
+    if not tokenizer.is_file():
+        raise InputError(
+            f"the tokenizer {tokenizer} does not exist, and none is downloaded; name the file that "
+            "`AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)` writes"
+        )
+    return {ONLY_FILE: str(text.absolute()), TOKENIZER: str(tokenizer.absolute())}
 
 
 def _picked(settings: DatasetSettings) -> Iterator[Sample]:

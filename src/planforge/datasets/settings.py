@@ -20,7 +20,7 @@ _Positive = Annotated[_Finite, Field(gt=0)]
 
 
 class DatasetSettings(Settings):
-    """Samples to calibrate or validate on: images, .npy files, or .npz files keyed by input name."""
+    """Samples to calibrate or validate on: images, .npy files, .npz files keyed by input name, or text."""
 
     path: LocalPath | Annotated[dict[str, LocalPath], Field(min_length=1)]
     """A folder, a list file or a data.yaml. Or a folder or list per input, paired by file stem."""
@@ -32,6 +32,8 @@ class DatasetSettings(Settings):
     """A COCO JSON file, or a folder with a YOLO .txt file or a mask for each picture."""
     split: str = "val"
     """The split to use, if `path` is an Ultralytics data.yaml."""
+    tokenizer: LocalPath | None = None
+    """A tokenizer.json, or its folder. `path` then has a sentence on each line, or is a CoNLL file."""
 
     @property
     def data_yaml(self) -> Path | None:
@@ -40,6 +42,13 @@ class DatasetSettings(Settings):
 
     @model_validator(mode="after")
     def _has_one_kind_of_labels(self) -> Self:
+        if self.tokenizer and (self.data_yaml or not isinstance(self.path, Path)):
+            raise ValueError("with a `tokenizer`, `path` is one text file, which fills all inputs")
+        if self.tokenizer and (self.labels or self.classes):
+            raise ValueError(
+                "sentences are labelled by a CoNLL file as the `path`, and a model's tags go under its "
+                f"`task`; remove `{'labels' if self.labels else 'classes'}`"
+            )
         if "split" in self.model_fields_set and not self.data_yaml:
             raise ValueError("`split` chooses from a data.yaml; name one as the `path`, or remove `split`")
         if self.labels and self.data_yaml:

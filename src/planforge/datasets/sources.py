@@ -150,5 +150,8 @@ def _entry(line: str, place: str) -> tuple[str, str | None]:
     match = _LINE_WITH_CLASS.fullmatch(line)
     file = (match[1] if match else line).strip("\"'").replace("\\", "/")
     if not _is_sample(file):
-        raise InputError(f"{place}: {line[:80]!r} is not a sample; list {_EXPECTED}, one per line")
+        raise InputError(
+            f"{place}: {line[:80]!r} is not a sample; list {_EXPECTED}, one per line. "
+            "If the file holds sentences, give the dataset a `tokenizer`"
+        )
     return os.path.expanduser(file), match[2] if match else None  # noqa: PTH111

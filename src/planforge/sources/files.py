@@ -10,10 +10,11 @@ from typing import Any, Literal, TypeVar
 from pydantic import ValidationError
 
 from planforge import __version__
-from planforge.datasets.formats import PICTURES, format_of, rows_in
+from planforge.datasets.formats import PICTURES, SENTENCES, format_of, rows_in
 from planforge.datasets.inputs import Input
 from planforge.datasets.labels.files import LabelFiles, find_labels
 from planforge.datasets.listing import ONLY_FILE, Sample, hold_out, list_samples, spread
+from planforge.datasets.sentences import TextSummary, summarise_text
 from planforge.graph.signature import Signature
 from planforge.project.schema import Project
 from planforge.runtime.errors import InputError
@@ -78,6 +79,10 @@ class Selection:
     @property
     def is_pictures(self) -> bool:
         return all(sample.format is PICTURES for sample in self.samples[:1])
+
+    @property
+    def is_text(self) -> bool:
+        return any(sample.format is SENTENCES for sample in self.samples[:1])
 
     @property
     def has_sound_labels(self) -> bool:
@@ -151,7 +156,7 @@ class Sources:
 
         `batched`: they have a batch axis.
         """
-        if inputs and self.dataset(name).is_pictures:
+        if inputs and (self.dataset(name).is_pictures or self.dataset(name).is_text):
             inputs, batched = (), False
         place = (name, part, labelled, inputs, batched)
         if place not in self._selections:
@@ -195,7 +200,7 @@ class Sources:
         self, name: str, part: Part, labelled: bool, inputs: tuple[Input, ...], batched: bool
     ) -> Selection:
         if part == "all" and not (labelled or inputs):
-            samples = list_samples(name, self._project.datasets[name])
+            samples = list_samples(name, self._project.datasets[name], self._text_summary)
             what = f"in dataset {name},"
             files = {path: self.file(path, what) for sample in samples for path in sample.files.values()}
             return Selection(name, samples, files)
@@ -215,6 +220,9 @@ class Sources:
 
     def _with_labels(self, selection: Selection) -> Selection:
         name = selection.dataset
+        if selection.is_text:  # the tags are in the samples' own file
+            tags = self._text_summary(text := Path(selection.samples[0].files[ONLY_FILE])).tags
+            return replace(selection, labels=LabelFiles("CoNLL", text, tags=tags) if tags else None)
         try:
             labels = find_labels(self._project.datasets[name], [each.name for each in selection.samples])
         except InputError as error:
@@ -222,6 +230,14 @@ class Sources:
         paths = labels.by_name if labels else {}
         files = {key: self.file(path, f"in dataset {name}, the label file") for key, path in paths.items()}
         return replace(selection, labels=labels, label_files=files)
+
+    def _text_summary(self, path: Path) -> TextSummary:
+        text = self.file(path.absolute(), "the text")
+        note = f"text-{__version__}-{digest_of([text.sha256, path.suffix])}"
+        summary = self._cached(note, TextSummary, lambda: summarise_text(path))
+        if text.has_changed():
+            self._unsaved.pop(note, None)
+        return summary
 
     def _array_shapes(self, selection: Selection) -> list[dict[str, Shape]]:
         """Of each sample, by the name of the array."""

@@ -17,7 +17,7 @@ from planforge.steps.core.keys import keyed
 from planforge.steps.core.plans import Data
 from planforge.steps.core.records import AccuracyBudget, CheckFacts
 from planforge.steps.core.step import REFERENCE_VARIANT, Asset, AssetKey, Step, VariantStep, dataset_asset
-from planforge.steps.core.tasks import require_fitting_labels, require_known_head
+from planforge.steps.core.tasks import require_fitting_labels, require_fitting_text, require_known_head
 from planforge.steps.engine import EngineRunConfig, EngineStep
 from planforge.steps.prepare import PrepareStep
 from planforge.store.documents import typed
@@ -121,6 +121,7 @@ class AccuracyStep(VariantStep):
     def check(self) -> None:
         _ = self.files
         require_fitting_labels(self.model.task, self.datasets.get("validation"))
+        require_fitting_text(self.datasets.get("validation"), self.plan.layout.inputs)
         if self.model.task:
             require_known_head(self.model.task, self.model.signature, self.plan.layout.inputs)
 

@@ -9,10 +9,12 @@ import numpy as np
 from planforge.tasks.evaluator import Evaluator, bootstrap
 from planforge.tasks.metric import Against, ClassScore, TaskMetric
 
+_ROUNDING = 1e-3  # a Resize after the softmax may step just outside
+
 
 @dataclass(frozen=True, eq=False)
 class Counts:
-    """One sample's. Each array is [2, 3, classes]: the reference, then the candidate.
+    """One sample's. The counts are [2, 3, classes]: the reference, then the candidate.
 
     The three rows count what is right, what was predicted and what is true.
     """
@@ -20,7 +22,8 @@ class Counts:
     on_labels: np.ndarray | None
     expected: np.ndarray
     """Their expected values, if the reference's probabilities are true."""
-    distortion: float
+    moved: np.ndarray
+    """[classes]: the sum of the squared changes in each one's probability."""
 
 
 class CountingEvaluator(Evaluator[Counts]):
@@ -41,7 +44,11 @@ class CountingEvaluator(Evaluator[Counts]):
         return self._metric(np.array(counts), "reference", explain) if counts else None
 
     def distortion(self, records: Sequence[Counts]) -> float:
-        return float(np.mean([each.distortion for each in records]))
+        """The drop, if each squared change in probability were a mistake."""
+        true = np.sum([each.expected[0, 2] for each in records], axis=0, dtype=float)
+        moved = np.sum([each.moved for each in records], axis=0, dtype=float)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return float(np.nan_to_num(1 - self.overall(true, true + moved, true)))
 
     @np.errstate(invalid="ignore", divide="ignore")
     def _metric(self, counts: np.ndarray, against: Against, explain: bool) -> TaskMetric | None:
@@ -76,4 +83,4 @@ def probabilities(scores: np.ndarray, is_normalised: bool) -> np.ndarray:
 
 def are_probabilities(scores: np.ndarray) -> bool:
     """Whether the graph has its own softmax or sigmoid. Logits do not stay between 0 and 1."""
-    return bool(((scores >= 0) & (scores <= 1)).all())
+    return bool(((scores >= -_ROUNDING) & (scores <= 1 + _ROUNDING)).all())

@@ -46,5 +46,21 @@ TASKS = {
         label_formats=("COCO JSON", "YOLO files", "data.yaml"),
         evaluator_path="planforge.tasks.detect.evaluator:Detection",
     ),
+    "segment": Task(
+        metric="miou",
+        title="mIoU",
+        samples="photos",
+        labels="`labels` with a folder of masks",
+        label_formats=("masks",),
+        evaluator_path="planforge.tasks.segment:Segmentation",
+    ),
+    "tokens": Task(
+        metric="f1",
+        title="F1",
+        samples="sentences",
+        labels="a CoNLL file as the `path`, with a `tokenizer`",
+        label_formats=("CoNLL",),
+        evaluator_path="planforge.tasks.tokens:Tagging",
+    ),
 }
 BY_METRIC = {task.metric: task for task in TASKS.values()}

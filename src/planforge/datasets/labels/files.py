@@ -11,7 +11,7 @@ from planforge.datasets.labels.folders import by_stem, names_file, unmatched
 from planforge.datasets.settings import DatasetSettings
 from planforge.runtime.errors import InputError
 
-LabelFormat = Literal["COCO JSON", "YOLO files", "data.yaml", "masks"]
+LabelFormat = Literal["COCO JSON", "YOLO files", "data.yaml", "masks", "CoNLL"]
 
 _IN_FOLDERS: dict[LabelFormat, tuple[str, ...]] = {"YOLO files": (".txt",), "masks": PICTURES.suffixes}
 
@@ -26,6 +26,8 @@ class LabelFiles:
     shared: tuple[Path, ...] = ()
     """The files that concern all samples."""
     split: str = ""
+    tags: tuple[str, ...] = ()
+    """Those that a CoNLL file uses."""
 
     @property
     def by_name(self) -> dict[str, str]:

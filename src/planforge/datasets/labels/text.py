@@ -11,7 +11,7 @@ def read_text(path: Path | str) -> str:
     try:
         data = Path(path).read_bytes()
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path of the labels") from None
+        raise InputError(f"cannot read {path}: {error.strerror}; check its path") from None
     if data.startswith(LFS_POINTER):
         raise InputError(f"{path} is a Git LFS pointer; run `git lfs pull`")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
