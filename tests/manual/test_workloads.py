@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from planforge.calibration.cache import CalibrationCache
-from tests.support import models
+from tests.support import models, texts
 from tests.support.docs import blocks
 from tests.support.gpus import gpu_target  # noqa: F401
 from tests.support.plugins import volume_plugin  # noqa: F401
@@ -152,10 +152,16 @@ def test_the_pair_with_an_output_that_depends_on_the_data(gpu_target):  # noqa: 
     assert {facts["basis"] for facts in facts_of(recipe(PAIR, gpu_target.section)).values()} == {"measured"}
 
 
-def test_the_transformer():
+def write_tagger():
     models.write_model(models.token_classifier(), "ner.onnx")
-    # Generated inputs hold the profile's least, best and greatest shape.
-    assert facts_of(recipe(TRANSFORMER))["ner"]["data"] == "generated"
+    texts.write_tokenizer("tokenizer.json")
+    Path("sentences.txt").write_text("Ada Lovelace met Bob.\nBob (in New York) met Ada.\nAda\n" * 4)
+
+
+def test_the_transformer():
+    write_tagger()
+    accuracy = facts_of(recipe(TRANSFORMER))["ner"]
+    assert (accuracy["data"], accuracy["samples"], accuracy["task"]["metric"]) == ("held_out", 3, "f1")
     run_commands(TRANSFORMER)
     assert record("ner.json")["profiles"][0]["input_ids"] == {
         "min": [1, 2],
@@ -166,13 +172,13 @@ def test_the_transformer():
 
 def test_the_transformer_on_samples_of_every_length(gpu_target):  # noqa: F811
     require("-cublas_lt" not in gpu_target.section.get("tactic_sources", ()), "has no cuBLASLt for attention")
-    models.write_model(models.token_classifier(), "ner.onnx")
+    write_tagger()
     Path("tokens").mkdir()
     for shape in [(1, 2), (1, 128), (3, 17), (32, 512)]:
         ids = np.random.default_rng(0).integers(0, 100, shape)
         np.savez(f"tokens/{shape[0]}x{shape[1]}.npz", input_ids=ids, attention_mask=np.ones_like(ids))
     folder = recipe(TRANSFORMER, gpu_target.section)
-    folder.content["datasets"] = {"tokens": "tokens"}
+    folder.content["datasets"]["tokens"] = "tokens"
     folder.content["models"]["ner"]["validation"] = {"dataset": "tokens"}
     folder.save()
     accuracy = facts_of(folder)["ner"]

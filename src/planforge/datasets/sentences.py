@@ -1,6 +1,7 @@
 """Text files with a sentence on each line, or in CoNLL's columns. The planner counts their sentences."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ ENTITY_TAG = re.compile(r"([BIESLU])-(\S+)")
 
 _CONLL_SUFFIXES = (".conll", ".iob", ".iob2", ".bio")
 _NEW_DOCUMENT = "-DOCSTART-"
-_ENDS_IN_A_TAG = re.compile(r"""[\s,;|]["']?(O|[BIESLU][-_][^\s,;|]+)["']?[\s,;|]*$""")
+_CELL = re.compile(r'[^\s,;|"]+')
 _LINES_TO_TELL_BY = 1000
 _IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[^\W{_IDEOGRAPHS}]+|\S")
@@ -55,10 +56,23 @@ def read_sentences(path: Path | str) -> list[Sentence]:
     return sentences
 
 
+def _is_tag(word: str) -> bool:
+    return word == OUTSIDE or bool(ENTITY_TAG.fullmatch(word))
+
+
 def _is_conll(lines: Sequence[str]) -> bool:
+    """Whether most lines have a tag in one column. A table that is almost CoNLL must not pass for prose."""
     filled = [line for line in lines[:_LINES_TO_TELL_BY] if line.strip() and not line.startswith("#")]
-    tagged = sum(bool(_ENDS_IN_A_TAG.search(line[-100:])) for line in filled)
-    return 2 * tagged > len(filled) or any(line.startswith(_NEW_DOCUMENT) for line in filled)
+    rows = [_CELL.findall(line) for line in filled]
+    columns = Counter(
+        at - len(row)
+        for row in rows
+        for at, cell in enumerate(row)
+        # Many a Portuguese sentence starts with O, but few are as short as a tag and its word.
+        if (at or len(row) <= 2) and _is_tag(cell)
+    )
+    is_table = 2 * max(columns.values(), default=0) > len(rows)
+    return is_table or any(line.startswith(_NEW_DOCUMENT) for line in filled)
 
 
 def _tagged(lines: Sequence[str], path: Path | str) -> Iterator[Sentence]:
@@ -71,7 +85,7 @@ def _tagged(lines: Sequence[str], path: Path | str) -> Iterator[Sentence]:
             rows = []
             continue
         columns = re.split(r"[ \t]+", line)
-        if len(columns) > 1 and (columns[-1] == OUTSIDE or ENTITY_TAG.fullmatch(columns[-1])):
+        if len(columns) > 1 and _is_tag(columns[-1]):
             if len(columns) != (width := width or len(columns)):
                 raise InputError(
                     f"{path}, line {at}: {line[:80]!r} has {len(columns)} columns, but the lines before it "
