@@ -6,34 +6,48 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from planforge.cli.flags import AsJson, ProjectPath, Targets, Verbose
-from planforge.cli.terminal import Terminal, print_json, print_table, say
+from planforge.cli.terminal import Terminal, print_json, print_table, say, say_lines
 from planforge.project.loader import load_project, project_path
 from planforge.project.schema import Project, json_schema
 
 if TYPE_CHECKING:
     from planforge.oneshot.doctor import Diagnosis
+    from planforge.scaffold.draft import Draft
 
 
 def init(
     model: Annotated[Path, typer.Argument(help="The ONNX file.", show_default=False)],
     images: Annotated[
-        Path | None, typer.Option(help="Pictures or arrays to calibrate on, which add an INT8 variant.")
+        Path | None,
+        typer.Option(help="Pictures, arrays or a data.yaml to calibrate and validate on. They add INT8."),
+    ] = None,
+    labels: Annotated[
+        Path | None,
+        typer.Option(help="COCO JSON, a data.yaml, or a folder of YOLO files or masks, to try settings on."),
     ] = None,
     project: ProjectPath = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a working, commented project file for a model.
+    """Work out a model's task and preprocessing, and write a commented project file for it.
 
-    Example: planforge init detector.onnx --images photos
+    Example: planforge init detector.onnx --images photos --labels labels.json
     """
-    from planforge.project.scaffold import write_project
+    from planforge.scaffold.project import write_project
 
     path = project_path(project)
-    write_project(path, model, images)
+    with Terminal() as terminal:
+        draft = write_project(path, model, images, labels, terminal.reporter("init"))
     if as_json:
-        print_json({"project": str(path)})
+        print_json(
+            {
+                "project": str(path),
+                "findings": draft.findings,
+                "trials": draft.scores,
+                "warnings": draft.warnings,
+            }
+        )
     else:
-        say(f"Wrote {path}. Check its shapes and preprocessing, then run `planforge build`.")
+        _print_draft(draft, path)
 
 
 def doctor(
@@ -83,6 +97,21 @@ def ui(
     loaded = load_project(project)
     say(f"The UI will be at http://127.0.0.1:{port}. Ctrl-C stops it.")
     raise typer.Exit(serve(loaded, port))
+
+
+def _print_draft(draft: "Draft", path: Path) -> None:
+    if draft.scores:
+        say_lines([*draft.score_lines(), ""])
+    if draft.findings:
+        print_table(
+            ["setting", "value", "how it is known"], [(f.subject, f.value, f.how) for f in draft.findings]
+        )
+        say()
+    say_lines(f"warning: {warning}" for warning in draft.warnings)
+    doubts = [finding.subject for finding in draft.findings if finding.assumed]
+    check = f"Check what is assumed ({', '.join(doubts)}), then run" if doubts else "Now run"
+    first = "Set its `head`, then run" if draft.task.asks_for_head else check
+    say(f"Wrote {path}. {first} `planforge build`.")
 
 
 def _print_diagnosis(diagnosis: "Diagnosis") -> None:

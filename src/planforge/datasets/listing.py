@@ -3,6 +3,7 @@
 Every `planforge build` lists its datasets, so paths stay strings: pathlib would take most of the time.
 """
 
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -71,6 +72,19 @@ def spread(samples: Sequence[Item], count: int) -> tuple[Item, ...]:
     return tuple(samples[step * len(samples) // count] for step in range(count))
 
 
+def share_position(name: str) -> float:
+    """Where a sample lies from 0 to 1. Only its name counts, so adding samples moves no other."""
+    return int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:6]) / 2**48
+
+
+def in_share(names: Sequence[str], share: tuple[float, float] | None) -> Sequence[str]:
+    if not share:
+        return names
+    if not (inside := [name for name in names if share[0] <= share_position(name) < share[1]]):
+        raise InputError(f"none of its {len(names)} samples falls in its `share`; widen that, or add samples")
+    return inside
+
+
 def hold_out(samples: Sequence[Item]) -> tuple[tuple[Item, ...], tuple[Item, ...]]:
     """Split into calibration and validation samples. A lone sample leaves nothing to validate on.
 
@@ -118,7 +132,7 @@ def _picked(settings: DatasetSettings) -> Iterator[Sample]:
     classes, problem = (
         (_class_indices(first, settings.classes), first.label_problem) if by_layout else ({}, None)
     )
-    for name in spread(sorted(files[first_key]), settings.samples):
+    for name in spread(in_share(sorted(files[first_key]), settings.share), settings.samples):
         label = first.label_of(name) if classes else None
         chosen = {key: _existing(found[name], sources[key]) for key, found in files.items()}
         yield Sample(name, chosen, None if label is None else classes[label], label_problem=problem)

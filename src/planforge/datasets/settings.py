@@ -17,6 +17,7 @@ def _respelled(value: Any) -> Any:
 _AnySpelling = BeforeValidator(_respelled)
 _Finite = Annotated[float, Field(allow_inf_nan=False)]
 _Positive = Annotated[_Finite, Field(gt=0)]
+_Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class DatasetSettings(Settings):
@@ -26,6 +27,8 @@ class DatasetSettings(Settings):
     """A folder, a list file or a data.yaml. Or a folder or list per input, paired by file stem."""
     samples: Count = 500
     """The most samples to use. They are spread evenly across the whole dataset."""
+    share: tuple[_Fraction, _Fraction] | None = None
+    """A part of the samples, picked by a hash of each name: [0, 0.2] and [0.2, 1] have none in common."""
     classes: tuple[str, ...] | None = None
     """The class folders in the order of the model's outputs. The default is all of them, sorted by name."""
     labels: LocalPath | None = None
@@ -55,6 +58,12 @@ class DatasetSettings(Settings):
             raise ValueError("a data.yaml brings its own labels; remove `labels`")
         if self.classes and (self.labels or self.data_yaml):
             raise ValueError("a dataset's `classes` are folders; a model's go under its `task`")
+        return self
+
+    @model_validator(mode="after")
+    def _share_ascends(self) -> Self:
+        if self.share and self.share[0] >= self.share[1]:
+            raise ValueError("`share` runs from its first number to its second; write it like [0.2, 1]")
         return self
 
 

@@ -13,7 +13,7 @@ from planforge.oneshot.scratch import TARGET, Section, given, models_files, requ
 from planforge.planning.planner import Planner
 from planforge.planning.runner import Runner
 from planforge.planning.watcher import Watcher
-from planforge.project.scaffold import name_for
+from planforge.project.guesses import name_for
 from planforge.project.specs import engine_specs
 from planforge.runtime.files import write_atomically
 from planforge.runtime.progress import Reporter

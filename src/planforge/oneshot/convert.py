@@ -16,9 +16,8 @@ from planforge.planning.planner import Planner
 from planforge.planning.runner import Runner
 from planforge.planning.watcher import NOBODY, Watcher
 from planforge.precision.formats import WITH_RANGES, needs_ranges
-from planforge.project.guesses import takes_tokens
+from planforge.project.guesses import name_for, takes_tokens
 from planforge.project.loader import project_from
-from planforge.project.scaffold import name_for
 from planforge.project.specs import EngineSpec, engine_specs
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.files import write_atomically

@@ -1,6 +1,7 @@
-"""Likely ranges for dynamic dimensions, for commands that run without a project file."""
+"""A model's likely name and ranges of dynamic dimensions, for commands that run without a project file."""
 
 import re
+from pathlib import Path
 
 from planforge.datasets.inputs import ImageSize
 from planforge.graph.signature import Signature
@@ -13,6 +14,11 @@ _BATCH: Extent = (1, 1, 1)
 _CHANNELS: Extent = (3, 3, 3)
 _PIXELS: Extent = (128, 640, 1280)
 _COUNT: Extent = (1, 512, 2048)
+
+
+def name_for(onnx: Path) -> str:
+    name = re.sub(r"[^A-Za-z0-9_.-]+", "_", onnx.stem).strip("_.-")[:64]
+    return name if name and name != "datasets" else "model"
 
 
 def is_picture(spec: TensorSpec) -> bool:

@@ -1,0 +1,1 @@
+"""`planforge init`: working out what a model is and wants, and writing its first project file."""

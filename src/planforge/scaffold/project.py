@@ -1,0 +1,131 @@
+"""Writing a first project file for a model."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from planforge.datasets.formats import rows_in
+from planforge.datasets.inputs import Input, picture_input
+from planforge.datasets.listing import ONLY_FILE
+from planforge.datasets.loader import Loader
+from planforge.graph.session import SessionError
+from planforge.runtime.errors import InputError
+from planforge.runtime.files import write_atomically
+from planforge.runtime.progress import SILENT, Reporter
+from planforge.scaffold.draft import Draft, described
+from planforge.scaffold.metadata import Known
+from planforge.scaffold.model import ModelFile
+from planforge.scaffold.preprocessing import Preprocessing, usual_preprocessing
+from planforge.scaffold.scoring import Candidate
+from planforge.scaffold.splits import Data, Splits, given_data, split
+from planforge.scaffold.task import TaskGuess, guess_task
+from planforge.scaffold.template import render
+from planforge.scaffold.trial import Trial
+from planforge.tasks.metric import points
+from planforge.tasks.table import TASKS
+
+_OTHER_CAUSES = (
+    "Check that the labels are of these photos and have the model's classes in its order. "
+    "If so, the model wants a preprocessing of its own"
+)
+
+
+def write_project(
+    path: Path, onnx: Path, images: Path | None, labels: Path | None = None, reporter: Reporter = SILENT
+) -> Draft:
+    if path.exists():
+        raise InputError(f"{path} already exists. Add the model to it, or name another file with --project.")
+    model = ModelFile(onnx)
+    data = given_data(images, labels)
+    if data:
+        _try_first_sample(data, model.inputs)
+    task = guess_task(model, data)
+    names = {spec.name for spec in model.pictures}
+    pictures = [each for each in model.inputs if each.name in names] if names else []
+    usual = {each.name: usual_preprocessing(model, task, each, task.likely_heads[0]) for each in pictures}
+    draft = Draft(model, task, usual, warnings=[*model.exported.warnings, *task.warnings])
+    if data:
+        labelled = bool(data.labels or (task.name == "classify" and (data.folders or data.has_class_numbers)))
+        data = _in_the_models_order(data, task)
+        draft.splits = split(data, images, labelled) if task.type or data.settings.data_yaml else Splits(data)
+        draft.warnings += draft.splits.warnings
+        if labelled and data.is_pictures:
+            _try_settings(draft, draft.splits.validation or data, reporter)
+        elif task.name == "classify" and (problem := data.samples[0].label_problem):
+            draft.warnings.append(f"no setting was tried: {problem}")
+    if draft.task.asks_for_head:
+        draft.warnings.append(draft.task.head_question)
+    write_atomically(path, render(draft, path.parent).encode())
+    return draft
+
+
+def _try_first_sample(data: Data, inputs: tuple[Input, ...]) -> None:
+    samples = data.samples
+    if rows_in(samples[0].format.reader.shapes(samples[0].files[ONLY_FILE]), inputs, eager=False):
+        samples = (replace(samples[0], row=0),)
+    next(iter(Loader(samples, inputs)))
+
+
+def _in_the_models_order(data: Data, task: TaskGuess) -> Data:
+    """Class folders count in sorted order, unless they bear the model's own names."""
+    names = task.classes.value if task.classes and task.name == "classify" else ()
+    if data.folders and set(data.folders) <= set(names) and data.folders != names[: len(data.folders)]:
+        return data.changed(data.name, classes=names)
+    return data
+
+
+def _try_settings(draft: Draft, data: Data, reporter: Reporter) -> None:
+    model, task = draft.model, draft.task
+    picture = model.picture or picture_input(model.inputs, task.name or "")
+    usual = {head: usual_preprocessing(model, task, picture, head) for head in task.likely_heads}
+    trial = Trial(model, picture, task, data, reporter)
+    candidates = [Candidate(head, each.image) for head, each in usual.items()]
+    try:
+        best = trial.best(candidates)
+    except SessionError as error:
+        draft.warnings.append(f"no setting was tried on the labels. {error}")
+        return
+    draft.scores = trial.scores
+    if best:
+        before = usual.get(best.head, usual[task.likely_heads[0]])
+        draft.pictures[picture.name] = _confirmed_preprocessing(before, best, trial)
+        draft.task = _confirmed_task(task, best, trial)
+        return
+    cause = trial.scorer.label_problem(candidates[0])
+    if data.folders and len(data.folders) != task.class_count and not data.settings.classes:
+        cause = f"there are {len(data.folders)} class folders, but the model has {task.class_count} classes"
+    draft.warnings.append(
+        f"NO SETTING WORKS: the best {TASKS[task.name or ''].title} is {points(trial.highest)}, which is "
+        f"{'no better than chance' if task.name == 'classify' else 'near zero'}, so the file has the usual "
+        "settings. " + (f"It seems that {cause}" if cause else _OTHER_CAUSES)
+    )
+
+
+def _confirmed_preprocessing(usual: Preprocessing, best: Candidate, trial: Trial) -> Preprocessing:
+    sources = dict(usual.sources)
+    for aspect, lead in trial.leads.items():
+        is_kept = described(best.image, aspect) == described(usual.image, aspect)
+        if is_kept and not sources[aspect].assumed:
+            continue
+        if is_kept and lead == "none":
+            why = f"{sources[aspect].source}, and no other is clearly better on the labels"
+            sources[aspect] = Known(None, why, assumed=True)
+        else:
+            sources[aspect] = Known(
+                None, f"the labels: {'clearly' if lead == 'clear' else 'narrowly'} the best"
+            )
+    return Preprocessing(best.image, sources)
+
+
+def _confirmed_task(task: TaskGuess, best: Candidate, trial: Trial) -> TaskGuess:
+    photos = max(
+        score.photos for score in trial.scores if (score.head, score.image) == (best.head, best.image)
+    )
+    scored = f"{TASKS[task.name or ''].title} {points(trial.scorer.score(best, photos))} on {photos} photos"
+    if task.type and task.type.assumed:
+        task = replace(task, type=Known(task.type.value, f"the labels: {scored}"))
+    if fit := next((fit for fit in task.fits if fit.head == best.head), None):
+        task = replace(task, head=Known(fit.head, f"the labels: {scored}"), class_count=fit.classes)
+    names = tuple(map(trial.scorer.evaluator(best).class_name, range(task.class_count or 0)))
+    if not task.classes and any(name != f"class {index}" for index, name in enumerate(names)):
+        task = replace(task, classes=Known(names, "the labels"))
+    return task

@@ -1,0 +1,126 @@
+"""From `--images` and `--labels` to a calibration set and a validation set with no sample in common."""
+
+import os
+import sys
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from planforge.datasets.formats import PICTURES
+from planforge.datasets.labels.data_yaml import read_data_yaml
+from planforge.datasets.labels.files import LabelFiles, find_labels
+from planforge.datasets.listing import ONLY_FILE, Sample, list_samples, share_position, sources_of
+from planforge.datasets.settings import DatasetSettings
+from planforge.runtime.errors import InputError
+
+_CALIBRATION_SAMPLES: int = DatasetSettings.model_fields["samples"].default
+
+
+@dataclass(frozen=True)
+class Data:
+    """All samples of one dataset."""
+
+    name: str
+    settings: DatasetSettings
+    samples: tuple[Sample, ...]
+    labels: LabelFiles | None
+    folders: tuple[str, ...] = ()
+    """The class folders, sorted."""
+    has_class_numbers: bool = False
+
+    @property
+    def is_pictures(self) -> bool:
+        return self.samples[0].format is PICTURES
+
+    @property
+    def files(self) -> set[str]:
+        return {os.path.realpath(sample.files[ONLY_FILE]) for sample in self.samples}
+
+    def changed(self, name: str, **settings: Any) -> "Data":
+        return read_data(name, self.settings.model_copy(update=settings))
+
+
+@dataclass(frozen=True)
+class Splits:
+    calibration: Data
+    validation: Data | None = None
+    """None if samples are to be held out of calibration."""
+    source: str = ""
+    warnings: tuple[str, ...] = ()
+
+
+def read_data(name: str, settings: DatasetSettings) -> Data:
+    samples = list_samples(name, settings.model_copy(update={"samples": sys.maxsize}))
+    labels = find_labels(settings, [sample.name for sample in samples])
+    data = Data(name, settings, samples, None if labels and labels.is_empty else labels)
+    if all(sample.class_index is None for sample in samples):
+        return data
+    source = sources_of(settings)[ONLY_FILE]
+    if source.numbers:
+        return replace(data, has_class_numbers=True)
+    return replace(data, folders=tuple(source.classes()))
+
+
+def given_data(images: Path | None, labels: Path | None) -> Data | None:
+    """The folder with its labels, or a data.yaml's split `val`."""
+    if images and labels and _is_data_yaml(images) and images.resolve() != labels.resolve():
+        raise InputError(f"{images} brings its own labels; leave out --labels")
+    for path in (labels, images):
+        if path and _is_data_yaml(path):
+            data = read_data("validation", DatasetSettings(path=path))
+            if labels and not data.labels:
+                read_data_yaml(path).read_labels()  # its error says where they belong
+            return data
+    if labels and not labels.exists():
+        raise InputError(f"the labels {labels} do not exist; correct --labels")
+    if labels and not images:
+        raise InputError(f"{labels} needs the pictures that it labels; name their folder with --images")
+    return read_data("calibration", DatasetSettings(path=images, labels=labels)) if images else None
+
+
+def split(data: Data, images: Path | None, labelled: bool) -> Splits:
+    if not data.settings.data_yaml:
+        return _shares(data, labelled)
+    try:
+        train, why = data.changed("calibration", split="train"), "its split `train` has photos of `val`"
+    except InputError as error:
+        train, why = None, str(error)
+    judged, warnings = data.files, []
+    if images and not _is_data_yaml(images):
+        own = read_data("calibration", DatasetSettings(path=images))
+        if own.files & judged:
+            warnings.append(f"{images} has photos of the split `val`, so only the data.yaml is used")
+        elif not train or own.files != train.files:
+            return Splits(own, _using_all(data), "--images, and the data.yaml's split `val`")
+    if train and not train.files & judged:
+        return Splits(train, _using_all(data), "the data.yaml's splits `train` and `val`", tuple(warnings))
+    warnings.append(f"calibration takes a share of the data.yaml's split `val`, since {why}")
+    return replace(_shares(data, labelled), warnings=tuple(warnings))
+
+
+def _shares(data: Data, labelled: bool) -> Splits:
+    """A metric on labels needs many samples, and calibration few. An estimate needs fewer than either."""
+    total = len(data.samples)
+    if total < 2 or not data.is_pictures:
+        return Splits(data)
+    quarter = max(min(total // 4, _CALIBRATION_SAMPLES), 1)
+    first = quarter if labelled else total - quarter
+    below, above = sorted(share_position(sample.name) for sample in data.samples)[first - 1 : first + 1]
+    cut = next(cut for digits in count(1) if below < (cut := round((below + above) / 2, digits)) <= above)
+    validation = data.changed("validation", share=(cut, 1.0))
+    return Splits(
+        data.changed("calibration", share=(0.0, cut)),
+        _using_all(validation) if labelled else validation,
+        "a hash of each file's name, so a new photo moves no other",
+    )
+
+
+def _using_all(data: Data) -> Data:
+    """With room for more."""
+    samples = max(10 ** len(str(len(data.samples))), _CALIBRATION_SAMPLES)
+    return replace(data, settings=data.settings.model_copy(update={"samples": samples}))
+
+
+def _is_data_yaml(path: Path) -> bool:
+    return DatasetSettings(path=path).data_yaml is not None

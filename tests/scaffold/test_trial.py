@@ -1,0 +1,154 @@
+"""`init --labels` tries heads and preprocessing on labelled photos."""
+
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+from onnx import helper, numpy_helper
+
+from planforge.datasets.settings import ImageSettings
+from planforge.graph.session import Session
+from tests.support import models
+from tests.support.detectors import CLASSES, square_detector, write_coco, write_squares, write_yolo
+from tests.support.projects import planforge
+
+COCO = ("--images", "photos", "--labels", "labels.json")
+
+
+@pytest.fixture
+def squares(tmp_path):
+    found = write_squares(tmp_path / "photos", 24)
+    write_coco(tmp_path / "labels.json", found)
+    write_yolo(tmp_path / "yolo", found)
+    return found
+
+
+def ending_in(model, finish, shape):
+    """The model, with `finish(net, output)` after its output."""
+    net = models.Builder()
+    net.initializers += model.graph.initializer
+    net.inputs, net.nodes = list(model.graph.input), list(model.graph.node)
+    net.op("Identity", finish(net, "output0"), out="y")
+    return net.model(y=shape)
+
+
+def colour_classifier(names=()):
+    """Scores the red, green and blue of a BGR picture."""
+    net = models.Builder()
+    means = net.op("ReduceMean", net.input("x", [1, 3, 8, 8]), axes=[2, 3], keepdims=0)
+    net.op("Gather", means, [2, 1, 0], axis=1, out="y")
+    model = net.model(y=[1, 3])
+    helper.set_model_props(model, {"names": str(list(names))} if names else {})
+    return model
+
+
+def write_colours(folders):
+    for channel, folder in zip((2, 1, 0), folders, strict=True):
+        Path("photos", folder).mkdir(parents=True)
+        for index in range(8):
+            cv2.imwrite(
+                f"photos/{folder}/{index}.png", np.tile(np.eye(3, dtype=np.uint8)[channel] * 200, (8, 8, 1))
+            )
+
+
+@pytest.mark.parametrize("labels", ["labels.json", "yolo"])
+def test_the_usual_settings_stay_where_others_only_tie(init, squares, labels):
+    written = init(square_detector(), "--images", "photos", "--labels", labels)
+    assert (written.net.task.head, written.image) == ("yolov8", ImageSettings(resize="letterbox"))
+    assert "mAP 100" in written.line("head")
+    assert "ASSUMED: usual for yolov8, and no other is clearly better" in written.line("resize")
+    table = written.said.partition("\n\n")[0].splitlines()
+    assert all(f"#   {line}" in written.text for line in table)
+    assert any(line.startswith("color bgr") for line in table)
+
+
+def test_labels_overrule_the_usual_colour_order_and_the_project_builds(init, squares):
+    written = init(square_detector(order=(2, 1, 0)), *COCO)
+    assert written.image == ImageSettings(color="bgr", resize="letterbox")
+    assert "from the labels: clearly the best" in written.line("color")
+    engine = planforge("build", "--variant", "fp32", "--json").engines["net/fp32/desktop"]
+    assert engine["accuracy"]["verdict"] == "pass"
+
+
+def test_labels_overrule_the_usual_scale(init, squares):
+    model = square_detector()
+    means, _, _, bias = model.graph.initializer[:4]
+    means.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(means) / 255, means.name))
+    bias.CopyFrom(numpy_helper.from_array(np.float32([-8] * 3), bias.name))  # too low for dark pictures
+    assert init(model, *COCO).image == ImageSettings(scale=1, resize="letterbox")
+
+
+def test_labels_decide_between_heads_of_one_shape(init, squares):
+    def as_rtdetr(net, output):
+        rows = net.op("Transpose", output, perm=[0, 2, 1])
+        boxes, scores = (net.op("Slice", rows, [start], [end], [2]) for start, end in ((0, 4), (4, 7)))
+        classes = net.op("Cast", net.op("ArgMax", scores, axis=2), to=1)
+        return net.op(
+            "Concat", net.op("Div", boxes, 64.0), net.op("ReduceMax", scores, axes=[2]), classes, axis=2
+        )
+
+    written = init(ending_in(square_detector(), as_rtdetr, [1, 84, 6]), *COCO)
+    assert (written.net.task.head, written.image.resize) == ("rtdetr", "letterbox")
+    assert "head yolov10" in written.said
+    assert "Set `head`" not in written.said
+
+
+def test_a_model_without_names_takes_those_of_the_labels(init, squares):
+    assert init(square_detector(names=()), *COCO).net.task.classes == CLASSES
+
+
+def test_when_nothing_scores_that_is_said_and_nothing_is_claimed(init, squares):
+    write_coco(Path("labels.json"), {name: [(0, 16, 16)] for name in squares})
+    written = init(square_detector(), *COCO)
+    assert "NO SETTING WORKS: the best mAP is 0.00" in written.said
+    assert "# WARNING: NO SETTING WORKS" in written.text
+    assert written.image == ImageSettings(resize="letterbox")
+    assert "ASSUMED" in written.line("color")
+
+
+def test_hopeless_settings_are_dropped_early_and_no_photo_is_run_twice(init, squares, monkeypatch):
+    runs, run = [], Session.run
+    monkeypatch.setattr(
+        Session, "run", lambda self, feed: runs.append(feed["images"].tobytes()) or run(self, feed)
+    )
+    trials = init(square_detector(), *COCO, "--json").output.json["trials"]
+    assert {each["photos"] for each in trials if each["image"]["color"] == "bgr"} == {3}
+    assert len(runs) == len(set(runs))
+
+
+def test_broken_and_unlabelled_photos_are_passed_over(init, squares):
+    for name in list(squares)[::2]:
+        Path("photos", name).write_bytes(b"")
+    write_squares(Path("photos"), 40, seed=1)
+    assert init(square_detector(order=(2, 1, 0), batch=2), *COCO).image.color == "bgr"
+
+
+def test_class_folders_need_no_flag(init):
+    write_colours(["1: red", "2 no", "3"])
+    written = init(colour_classifier(), "--images", "photos")
+    assert (written.net.task.type, written.net.task.classes) == ("classify", ("1: red", "2 no", "3"))
+    assert written.image == ImageSettings(color="bgr")
+
+
+def test_class_folders_follow_the_order_of_the_models_names(init):
+    write_colours(CLASSES)
+    written = init(colour_classifier(CLASSES), "--images", "photos")
+    assert (written.project.datasets["validation"].classes, written.image.color) == (CLASSES, "bgr")
+    assert "top-1" in written.said
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "message"),
+    [
+        (square_detector(), ("--labels", "labels.json"), "name their folder with --images"),
+        (square_detector(), ("--images", "photos", "--labels", "absent.json"), "correct --labels"),
+        (square_detector(), ("--images", "photos", "--labels", "net.onnx"), "net.onnx"),
+        (square_detector(names=("blue", "cat", "red")), COCO, "classes that the model lacks (green)"),
+        (models.classifier(), COCO, "no known head"),
+    ],
+)
+def test_labels_that_cannot_be_used_are_refused_and_nothing_is_written(init, squares, model, flags, message):
+    output = planforge("init", models.write_model(model, "net.onnx"), *flags)
+    assert (output.status, Path("planforge.yaml").exists()) == (2, False)
+    assert message in output.stderr
