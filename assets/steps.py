@@ -18,13 +18,14 @@ from planforge.store.manifest import Manifest, Slot
 
 def step_assets(model: ModelPlan) -> Iterator[dg.AssetsDefinition]:
     for kind in STEPS.values():
+        if not kind.asset:
+            continue
         by_key: dict[AssetKey, dict[Step, None]] = {}
         for place in _places(model, kind):
             step = kind.of(model, *place)
             if step.exists and (parts := kind.asset_key(step.slot)):
                 by_key.setdefault(parts, {})[step] = None
         for parts, steps in by_key.items():
-            assert kind.asset
             yield (_check if kind.asset.check_of else _assets)(parts, kind.asset, list(steps))
 
 

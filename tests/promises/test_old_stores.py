@@ -62,6 +62,19 @@ def test_a_build_goes_on_from_it_and_the_table_keeps_its_history(old, tmp_path):
     assert set(table.query("kind == 'engine'").compute_p50_ms) >= {1.0, 2.0}
 
 
+def test_a_retrain_is_compared_with_its_live_model(old):
+    pictures = sorted((old.path / "images").iterdir())
+    (old.path / "labels.txt").write_text(
+        "".join(f"images/{each.name} {at % 10}\n" for at, each in enumerate(pictures))
+    )
+    old.content["datasets"]["labelled"] = "labels.txt"
+    old.content["models"]["net"] |= {"validation": {"dataset": "labelled"}, "variants": ["fp32"]}
+    old.content["releases"] = {"net": {"models": ["net"], "max_task_drop": 1}}
+    old.save()
+    old.build()
+    assert "simulated on today's validation set" in " ".join(old.run("release", "net").stderr.split())
+
+
 def test_nothing_in_it_is_stale_on_the_device_that_built_it(old, monkeypatch):
     (engine,) = old.run("audit", old.path / "first", "--json").json["files"]
     device = Device(Fingerprint(**engine["lineage"]["device"]), Abilities(False, True, (), 22), "3.11")

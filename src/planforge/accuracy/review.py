@@ -26,7 +26,7 @@ def shortfalls(verdict: Verdict, settings: AccuracySettings) -> Iterator[str]:
         agreement, least = metrics.top1_agreement, gates.min_top1_agreement
         if is_exact and agreement is not None and least is not None and agreement < least:
             yield f"{name}: top-1 agreement {agreement:.1%} is below {least:.1%}"
-    yield from _unchecked_on_task(verdict, settings, None)
+    yield from _unrecorded(verdict, settings)
     metric, most = verdict.task, settings.max_top1_drop
     if settings.gates_on_labels and metric and most is not None and metric.drop > most:
         yield f"top-1 accuracy falls by {metric.drop:.1%}, more than {most:.1%}"
@@ -35,6 +35,27 @@ def shortfalls(verdict: Verdict, settings: AccuracySettings) -> Iterator[str]:
     if metric and settings.max_task_drop is not None:
         checks.append(check_drop(metric, settings.max_task_drop))
     yield from (check.failure for check in checks if check.margin < 0)
+
+
+def _unrecorded(verdict: Verdict, settings: AccuracySettings) -> Iterator[str]:
+    """The gates on the task that a stored verdict has no figure for."""
+    metric, boxes = verdict.task, verdict.lost_boxes
+    labelled = metric if metric and metric.against == "labels" else None
+    needs = {
+        "max_top1_drop": (
+            "a top-1 accuracy on labels",
+            not settings.gates_on_labels or (labelled and labelled.reference),
+        ),
+        "min_task": ("a score for this task on labels", labelled),
+        "max_task_drop": ("a score for this task", metric),
+        "max_lost_boxes": ("a count of boxes above this `task.confidence`", boxes and boxes.confident),
+    }
+    for gate, (figure, is_met) in needs.items():
+        if getattr(settings, gate) is not None and not is_met:
+            yield (
+                f"`{gate}` could not be checked: it was judged without {figure}. Build its ONNX file again "
+                "and deploy that, or remove the gate"
+            )
 
 
 def require_checked(

@@ -18,6 +18,7 @@ from planforge.project.loader import load_project
 from planforge.project.schema import Project, Target
 from planforge.project.specs import targets_of
 from planforge.releases.ledger import Ledger
+from planforge.releases.live import graphs_to_keep
 from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.files import TEMPORARY_PREFIX, abandoned_partials
 from planforge.steps.core.step import REFERENCE_VARIANT, with_ancestors
@@ -75,7 +76,9 @@ def _for_releases(planner: Planner) -> set[str]:
             "backup, or run `planforge verify --accept-edits`."
         )
     releases = map(ledger.release, set(kept_releases(planner.project, ledger)) & ledger.published.keys())
-    return {digest for release in releases for digest in release.objects}
+    return {
+        digest for release in releases for digest in (*release.objects, *graphs_to_keep(planner, release))
+    }
 
 
 def _leftovers(store: Store) -> Iterator[Path]:

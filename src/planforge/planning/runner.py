@@ -53,6 +53,11 @@ class Runner:
                 raise
         return self._results[step.slot]
 
+    def ensure_from(self, step: Step, parents: Mapping[str, Manifest]) -> Manifest:
+        """The same, for a step whose parents are earlier results. It is no part of any build."""
+        with _explaining_shortages(self._store.root):
+            return self._reuse_or_run(step, step.key(parents), parents, is_head=False)
+
     def _reuse_or_run(
         self,
         step: Step,

@@ -51,7 +51,7 @@ class ReleaseSettings(Settings):
     max_snr_drop_db: _Limit | None = None
     """How far an engine's signal-to-noise ratio may fall below that of the last release."""
     max_task_drop: _Limit | None = None
-    """How far its top-1 accuracy on labelled samples may fall below the last release's: 0.01 is 1 point."""
+    """How far the task's metric on labels may fall below the live release's: 0.01 is one point."""
 
     @model_validator(mode="after")
     def _name_own_models(self) -> Self:
@@ -61,7 +61,7 @@ class ReleaseSettings(Settings):
 
     @property
     def regression_gates(self) -> list[str]:
-        """The names of the gates that are set and compare with the last release."""
+        """The names of the gates that are set and compare with an earlier release."""
         gates = ("max_slowdown", "max_snr_drop_db", "max_task_drop")
         return [gate for gate in gates if getattr(self, gate) is not None]
 

@@ -1,4 +1,4 @@
-"""Choosing each model's variant, and drafting the release that they would make. Nothing is written."""
+"""Choosing each model's variant, and drafting their release. Nothing is written but a live model's score."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from planforge.lineage.summary import preprocessing
 from planforge.planning.planner import Planner
+from planforge.planning.runner import Runner
 from planforge.planning.status import EngineStatus, engine_status
 from planforge.project.shipping import ReleaseSettings
 from planforge.project.specs import Scope, engine_specs
@@ -13,8 +14,10 @@ from planforge.releases import gates
 from planforge.releases.catalogue import release_targets, releases_of, require_known
 from planforge.releases.gates import first_release_notes, require_sound_revocations
 from planforge.releases.ledger import Ledger
+from planforge.releases.live import LiveGate
 from planforge.releases.release import Member, PluginFile, Release, Timing
 from planforge.releases.signing.envelopes import key_id, load_private_key
+from planforge.releases.tasks import decode_digests, task_record
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import TensorSpec
 from planforge.steps.engine import EngineFacts, EngineStep
@@ -37,7 +40,7 @@ class Choice:
 
 
 def choose(
-    planner: Planner, model: str, target: str, settings: ReleaseSettings, last: Member | None
+    planner: Planner, model: str, target: str, settings: ReleaseSettings, last: Member | None, live: LiveGate
 ) -> Choice:
     """The variant of a model to ship. `last` is the model's entry in the previous release."""
     specs = {spec.variant: spec for spec in engine_specs(planner.project, Scope([model], (), [target]))}
@@ -46,7 +49,10 @@ def choose(
         specs = {named: specs[named]}
     statuses = {variant: engine_status(planner, spec) for variant, spec in specs.items()}
     objections = {
-        variant: _objections(planner, status, settings, last) for variant, status in statuses.items()
+        # The live model may have to be run, which is not worth it for an engine that cannot ship anyway.
+        variant: _objections(planner, status, settings, last)
+        or list(live.objections(status, settings.max_task_drop))
+        for variant, status in statuses.items()
     }
     passed = {variant: _latency(statuses[variant]) for variant, found in objections.items() if not found}
     if not passed:
@@ -111,7 +117,8 @@ class Draft:
     notes: list[str]
 
 
-def draft(planner: Planner, ledger: Ledger, name: str, target: str) -> Draft:
+def draft(planner: Planner, ledger: Ledger, name: str, target: str, runner: Runner | None = None) -> Draft:
+    """Without a `runner`, this raises RescoreDue where `max_task_drop` needs the live model to be run."""
     project = planner.project
     settings = releases_of(project)[require_known(project, name, releases_of(project), "release")]
     if target not in (targets := release_targets(project, settings)):
@@ -120,8 +127,9 @@ def draft(planner: Planner, ledger: Ledger, name: str, target: str) -> Draft:
         )
     require_sound_revocations(planner.revocations)
     last = _last_release(ledger, name, target, settings)
+    live = LiveGate(planner, ledger, name, target, runner)
     choices = {
-        model: choose(planner, model, target, settings, last.models.get(model) if last else None)
+        model: choose(planner, model, target, settings, last.models.get(model) if last else None, live)
         for model in settings.models
     }
     files: dict[str, str] = {}
@@ -131,6 +139,8 @@ def draft(planner: Planner, ledger: Ledger, name: str, target: str) -> Draft:
     # Figures are left out: timing or judging the same engines again makes no new release.
     identity = {
         model: (member.variant, member.manifests["engine"], member.preprocessing, member.check.data)
+        + (member.task, decode_digests(member.task, choices[model].status.current["accuracy"]))
+        * bool(member.task)
         for model, member in models.items()
     }
     libraries = [plugin.library for member in models.values() for plugin in member.plugins]
@@ -148,7 +158,8 @@ def draft(planner: Planner, ledger: Ledger, name: str, target: str) -> Draft:
             for model, member in models.items()
             if not (last and model in last.models)
             for note in first_release_notes(member.check, settings)
-        ],
+        ]
+        + list(live.notes),
     )
 
 
@@ -203,6 +214,7 @@ def _member(planner: Planner, choice: Choice, files: dict[str, str]) -> Member:
         latency=choice.latency,
         manifests={kind: step.id for kind, step in steps.items() if kind != "graph"},
         chosen_because=choice.because,
+        task=task_record(planner.model(spec.model).task, planner.project.path.parent),
     )
 
 

@@ -2,25 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from planforge.lineage.revocations import Revocations
 from planforge.planning.planner import Planner
 from planforge.project.shipping import Destination, ReleaseSettings
-from planforge.project.specs import Scope, engine_specs
+from planforge.project.specs import EngineSpec, Scope, engine_specs
 from planforge.releases.release import Member, Release, Timing
 from planforge.runtime.builder.layers import why_not_on_dla
 from planforge.runtime.errors import PlanforgeError
-from planforge.steps.accuracy import AccuracyFacts, verdict_of, was_judged_by
+from planforge.steps.accuracy import AccuracyFacts, shares_task_setting, verdict_of, was_judged_by
 from planforge.steps.engine import EngineConfig, layers_of
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
+from planforge.tasks.table import BY_METRIC, TASKS
 
-_FIGURES = (
-    ("snr_db", "max_snr_drop_db", "an output of floats"),
-    ("top1", "max_task_drop", "labelled samples and an output of class scores"),
-)
-_ONCE = "remove the gate for this one release"
+ONCE = "remove the gate for this one release"
 
 
 class GateError(PlanforgeError):
@@ -63,30 +61,42 @@ def regressions(
         if latency is None:
             yield "`max_slowdown` is set, but its latency has not been measured on a GPU"
         elif before is None or latency.shapes != before.shapes:
-            yield f"`max_slowdown` is set, but the last release was not timed at these shapes; {_ONCE}"
+            yield f"`max_slowdown` is set, but the last release was not timed at these shapes; {ONCE}"
         elif latency.p50 > before.p50 * (1 + allowed):
             yield (
                 f"it takes {latency.p50:.3g} ms against the last release's {before.p50:.3g}, "
                 f"and `max_slowdown` is {allowed:g}"
             )
-    for figure, gate, needs in _FIGURES:
-        old, new, drop = getattr(last.check, figure), getattr(accuracy, figure), getattr(settings, gate)
-        if drop is None:
-            continue
+    old, new, drop = last.check.snr_db, accuracy.snr_db, settings.max_snr_drop_db
+    if drop is not None:
         if new is None:
-            yield f"`{gate}` is set, but its {figure} is unknown; that takes {needs}"
+            yield "`max_snr_drop_db` is set, but its snr_db is unknown; that takes an output of floats"
         elif old is None:
-            yield f"`{gate}` is set, but the last release's {figure} is unknown; {_ONCE}"
+            yield f"`max_snr_drop_db` is set, but the last release's snr_db is unknown; {ONCE}"
         elif old - new > drop:
-            yield f"its {figure} is {new:.4g} against the last release's {old:.4g}, and `{gate}` is {drop:g}"
+            yield (
+                f"its snr_db is {new:.4g} against the last release's {old:.4g}, "
+                f"and `max_snr_drop_db` is {drop:g}"
+            )
+
+
+def labels_needed(accuracy: AccuracyFacts) -> str:
+    """Why `max_task_drop` has no score to compare, and the remedy."""
+    if not accuracy.task:
+        return "it has no score on labels; give the model labelled `validation` samples and a `task`"
+    return (
+        f"its {accuracy.task.title} is an estimate from its own FP32 model, which cannot show that a retrain "
+        f"is worse; label the validation set ({BY_METRIC[accuracy.task.metric].labels})"
+    )
 
 
 def first_release_notes(accuracy: AccuracyFacts, settings: ReleaseSettings) -> Iterator[str]:
     if gates := ", ".join(f"`{gate}`" for gate in settings.regression_gates):
         yield f"this is its first release, so {gates} had nothing to compare it with"
-    for figure, gate, needs in _FIGURES:
-        if gate in settings.regression_gates and getattr(accuracy, figure) is None:
-            yield f"`{gate}` will refuse the next release, since it takes {needs}"
+    if settings.max_snr_drop_db is not None and accuracy.snr_db is None:
+        yield "`max_snr_drop_db` will refuse the next release, since it takes an output of floats"
+    if settings.max_task_drop is not None and not accuracy.on_labels:
+        yield f"`max_task_drop` will refuse the next release, since {labels_needed(accuracy)}"
 
 
 def require_sound_revocations(revocations: Revocations) -> None:
@@ -136,13 +146,23 @@ def _misses_todays_gates(
     specs = [spec for spec in engine_specs(project, Scope([model])) if spec.target == target]
     own = [spec for spec in specs if spec.variant == member.variant]
     successors = own or [spec for spec in specs if spec.settings.precision == member.precision]
-    if any(was_judged_by(judgement, spec.accuracy) for spec in successors):
+    missed = min((_shortfalls(planner, judgement, spec) for spec in successors), key=len, default=[])
+    return [f"it misses today's accuracy gates: {'; '.join(missed)}"] if missed else []
+
+
+def _shortfalls(planner: Planner, judgement: Manifest, spec: EngineSpec) -> list[str]:
+    task, settings = planner.project.models[spec.model].task, spec.accuracy
+    same_type, same_boxes = (shares_task_setting(judgement, task, name) for name in ("type", "confidence"))
+    if was_judged_by(judgement, settings) and (not spec.by_task or (same_type and same_boxes)):
         return []
     from planforge.accuracy.review import shortfalls  # an audit seldom needs NumPy
 
     verdict = verdict_of(planner.store, judgement)
-    missed = min((list(shortfalls(verdict, spec.accuracy)) for spec in successors), key=len, default=[])
-    return [f"it misses today's accuracy gates: {'; '.join(missed)}"] if missed else []
+    if not same_type:  # naming a task is not setting a gate, so its default limit does not reach back
+        settings = settings.model_copy(update={"max_task_drop": spec.settings.accuracy.max_task_drop})
+    if verdict.task and verdict.task.name != TASKS[task.type if task else "classify"].title:
+        verdict = replace(verdict, task=None)
+    return list(shortfalls(verdict if same_boxes else replace(verdict, lost_boxes=None), settings))
 
 
 def _failure(facts: AccuracyFacts) -> str:

@@ -5,6 +5,8 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from planforge.planning.planner import Planner
+from planforge.planning.runner import Runner
+from planforge.planning.watcher import Watcher
 from planforge.releases.draft import draft
 from planforge.releases.gates import require_shippable
 from planforge.releases.ledger import Entry, Ledger
@@ -17,6 +19,14 @@ from planforge.runtime.progress import SILENT, Reporter
 from planforge.store.documents import plain
 
 
+class _OneReporter(Watcher):
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+
+    def reporter(self, subject: str) -> Reporter:
+        return self._reporter
+
+
 def publish(
     planner: Planner, name: str, target: str, run: str | None = None, reporter: Reporter = SILENT
 ) -> Release:
@@ -27,7 +37,7 @@ def publish(
     with store.reading(), store.lock("release") if store.is_writable else nullcontext():
         planner.reassess()  # what was planned before the lock may have been collected
         ledger = Ledger(store)
-        drafted = draft(planner, ledger, name, target)
+        drafted = draft(planner, ledger, name, target, Runner(planner, _OneReporter(reporter), run))
         release = drafted.release
         for variant, reasons in drafted.passed_over.items():
             reporter.log("info", f"passing over {variant}: {'; '.join(reasons)}")

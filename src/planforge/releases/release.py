@@ -56,6 +56,8 @@ class Member:
     manifests: dict[str, str]
     """The manifest IDs of its engine, accuracy and benchmark steps."""
     chosen_because: str
+    task: dict[str, Any] | None = None
+    """The model's `task` section, with its class names and defaults. Its figures are under `accuracy`."""
 
     @property
     def check(self) -> AccuracyFacts:

@@ -14,6 +14,7 @@ from planforge.project.specs import engine_specs
 from planforge.releases.catalogue import places_of, release_targets, releases_of
 from planforge.releases.draft import draft
 from planforge.releases.ledger import Ledger, Site
+from planforge.releases.live import RescoreDue
 from planforge.runtime.errors import PlanforgeError
 from planforge.scheduling.retries import Attempt, RunHistory, ScheduledTask, next_try, recent_failures
 from planforge.scheduling.settling import Settling
@@ -190,7 +191,10 @@ def due_deployments(planner: Planner, now: float) -> Iterator[DueDeployment]:
             if not project.targets[target].auto_deploy:
                 continue
             with suppress(PlanforgeError):  # not built yet, or stopped by a gate
-                release = draft(planner, ledger, name, target).release.id
+                try:
+                    release = draft(planner, ledger, name, target).release.id
+                except RescoreDue as due:  # the run does that, and then meets the gate
+                    release = due.key
                 sites = [ledger.site(place, name) for place in places_of(project, target)]
                 if any(_is_due(site, release, now) for site in sites):
                     inputs = digest_of([release, [(site.place, len(site.entries)) for site in sites]])

@@ -25,7 +25,8 @@ from planforge.store.hashes import HashedFile
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 from planforge.tasks.metric import Against
-from planforge.tasks.table import BY_METRIC
+from planforge.tasks.settings import TaskSettings
+from planforge.tasks.table import BY_METRIC, Task
 
 Reference = Literal["onnx", "fp32_engine", "supplied"]
 
@@ -90,6 +91,13 @@ class AccuracyFacts(CheckFacts, frozen=True):
     @classmethod
     def unjudged(cls, why: str, data: Data | None = None, reference: Reference | None = None) -> Self:
         return cls(verdict=None, basis=None, data=data, reference=reference, failures=(f"not judged: {why}",))
+
+    @property
+    def on_labels(self) -> tuple[Task, float] | None:
+        """The engine's score on real labels. Results from before there were tasks have only `top1`."""
+        if self.task:
+            return (BY_METRIC[self.task.metric], self.task.value) if self.task.against == "labels" else None
+        return None if self.top1 is None else (BY_METRIC["top1"], self.top1)
 
     @property
     def summary(self) -> str:
@@ -212,3 +220,9 @@ def verdict_of(store: Store, check: Manifest) -> Verdict:
 
 def was_judged_by(check: Manifest, settings: AccuracySettings) -> bool:
     return bool(check.settings["budget"]["accuracy"] == keyed(settings))
+
+
+def shares_task_setting(check: Manifest, task: TaskSettings | None, name: str) -> bool:
+    """Whether a check's task had the same value for a setting. Not if either side has no task."""
+    judged = check.settings["budget"].get("task")
+    return bool(judged and task and judged.get(name) == keyed(task).get(name))

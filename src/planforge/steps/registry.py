@@ -8,6 +8,7 @@ from planforge.steps.convert import ConvertStep
 from planforge.steps.core.step import Step, VariantStep
 from planforge.steps.engine import EngineStep
 from planforge.steps.prepare import PrepareStep
+from planforge.steps.rescore import RescoreStep
 from planforge.steps.statistics import StatisticsStep
 
 _IN_ORDER: tuple[type[Step], ...] = (
@@ -19,6 +20,7 @@ _IN_ORDER: tuple[type[Step], ...] = (
     AccuracyStep,
     BenchmarkStep,
     BaselineStep,
+    RescoreStep,
 )
 STEPS = {step.kind: step for step in _IN_ORDER}
 VARIANT_STEPS = [step for step in _IN_ORDER if issubclass(step, VariantStep)]

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from planforge.datasets.inputs import Input
@@ -133,6 +134,16 @@ class ModelPlan:
             if not config.libraries[index].on_target
         }
 
+    def files_of(self, functions: list[Path]) -> dict[str, HashedFile]:
+        """Python files of the user's, and the modules beside them that they import."""
+        files = {}
+        for index, path in enumerate(functions):
+            files[f"function:{index}"] = self.sources.file(path, "the function's file")
+            for module in modules_beside(path):
+                role = f"function:{index}'s {module.relative_to(path.parent)}"
+                files[role] = self.sources.file(module, "the function's module")
+        return files
+
     @cached_property
     def _readable(self) -> bool:
         """A model that cannot be read still has a graph of steps. They fail when they are planned."""
@@ -195,10 +206,5 @@ class EnginePlan:
     @cached_property
     def function_files(self) -> dict[str, HashedFile]:
         """The user's accuracy and decoding functions, and the modules beside them that they import."""
-        files, decode = {}, self._model.section.task and self._model.section.task.decode
-        for index, path in enumerate([*self.settings.accuracy.files(), *([decode.file] if decode else [])]):
-            files[f"function:{index}"] = self._model.sources.file(path, "the function's file")
-            for module in modules_beside(path):
-                role = f"function:{index}'s {module.relative_to(path.parent)}"
-                files[role] = self._model.sources.file(module, "the function's module")
-        return files
+        decode = self._model.section.task and self._model.section.task.decode
+        return self._model.files_of([*self.settings.accuracy.files(), *([decode.file] if decode else [])])

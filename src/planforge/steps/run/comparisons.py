@@ -20,12 +20,12 @@ from planforge.sources.files import Selection
 from planforge.steps.accuracy import AccuracyConfig, AccuracyStep
 from planforge.steps.convert import ConvertFacts
 from planforge.steps.core.context import StepContext
-from planforge.steps.engine import EngineFacts, typing_of
+from planforge.steps.engine import EngineFacts, EngineRunConfig, typing_of
 from planforge.steps.run.graphs import generated, sized_model
 from planforge.tasks.evaluator import Comparison
 
 GENERATED = 8
-_FEEDS_AT_ONCE = 500
+FEEDS_AT_ONCE = 500
 
 Outputs = Callable[[Path], Iterator[Feed]]
 """Gives a model's outputs for a sample file."""
@@ -33,7 +33,8 @@ Outputs = Callable[[Path], Iterator[Feed]]
 
 def comparisons(context: StepContext, step: AccuracyStep, loader: Loader | None) -> Iterator[Comparison]:
     config, path = step.config, context.scratch / "samples"
-    references, candidates = _references(context, step, loader), _candidates(context, config)
+    references = _references(context, step, loader)
+    candidates = engine_outputs(context, config, bool(config.device.gpu))
     for part in _parts(config, loader, path):
         for sides in zip(read_samples(path), references(path, part), candidates(path), part, strict=True):
             yield Comparison(*sides)
@@ -45,7 +46,7 @@ def _parts(config: AccuracyConfig, loader: Loader | None, path: Path) -> Iterato
         yield [()] * write_samples(path, generated(config.budget.inputs, config.profiles, GENERATED))
         return
     try:
-        yield from loader.pack_in_parts(path, _FEEDS_AT_ONCE)
+        yield from loader.pack_in_parts(path, FEEDS_AT_ONCE)
     except InputError as error:
         part = "the samples held out of calibration" if config.data == "held_out" else "the validation set"
         raise InputError(f"in {part}, {error}") from None
@@ -63,8 +64,9 @@ def _references(
     return lambda path, _: map(session.run, read_samples(path))
 
 
-def _candidates(context: StepContext, config: AccuracyConfig) -> Outputs:
-    if config.device.gpu:
+def engine_outputs(context: StepContext, config: EngineRunConfig, measured: bool) -> Outputs:
+    """From the parent `engine` on the target's GPU, or else from a simulation of the parent `graph`."""
+    if measured:
         return lambda path: _inferred(context, Infer(config.plan(context), path))
     reads_cache = ConvertFacts.of(context.parents["graph"]).reads_cache
     ranges = CalibrationCache.read(context.made("graph", "calibration_cache")).ranges if reads_cache else None
