@@ -11,6 +11,7 @@ from planforge.datasets.loader import Loader
 from planforge.graph.io.files import load
 from planforge.graph.session import Session
 from planforge.releases.gates import GateError
+from planforge.releases.ledger import Entry, Ledger
 from planforge.runtime.messages import Job
 from planforge.scheduling.agenda import due_deployments
 from planforge.steps.rescore import RescoreStep
@@ -120,6 +121,17 @@ def test_after_a_rollback_the_measure_is_what_came_back(detector):
     assert "below the 100.0" in refusal(detector)
     assert back(detector)[0].result == "rolled_back"
     assert ship(detector)[0].result == "deployed"
+
+
+def test_each_of_the_targets_hosts_counts_and_no_other(detector):
+    ledger, good = Ledger(detector.planner().store), release(detector)
+    retrain(detector, SWAPPED)
+    weak = release(gated(detector, None))
+    for host, made in (("canary", weak), ("robot", good)):
+        ledger.append(Entry("deploy", "done", "net", "desktop", made.id, host=host, folder="deployed"))
+    retrain(gated(detector), SWAPPED, version=3)
+    assert f"of the live {good}" in refusal(shipping.shippable(detector, hosts=["canary", "robot"]))
+    assert release(shipping.shippable(detector, hosts=["canary"])).id != weak.id
 
 
 def test_with_nothing_live_the_last_release_is_the_measure(detector):
