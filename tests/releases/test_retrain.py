@@ -18,8 +18,9 @@ from planforge.steps.rescore import RescoreStep
 from planforge.targets.worker import Worker
 from tests.releases.test_assets import instance, run  # noqa: F401
 from tests.runtime.conftest import world  # noqa: F401
-from tests.support import models, shipping
+from tests.support import models, shipping, texts
 from tests.support.detectors import detector_project, square_detector, write_coco, write_squares
+from tests.support.projects import Folder
 from tests.support.shipping import back, live, release, ship
 from tests.support.standin.world import on
 
@@ -314,6 +315,31 @@ def test_a_live_classifier_is_not_scored_on_classes_that_it_lacks_or_numbers_oth
     label(classifier, [(name, (index + 5) % 10) for name, index in classifier.labels.items()])
     rebuilt(classifier)
     assert "they number the classes differently" in refusal(classifier)
+
+
+def test_a_tagger_is_compared_by_f1_and_only_with_its_own_tokenizer(tmp_path, host):
+    net = {
+        "onnx": "net.onnx",
+        "task": {"type": "tokens", "classes": texts.TAGS},
+        "profiles": [{"batch": [1, 1, 4], "sequence": [2, 8, 32]}],
+        "validation": {"dataset": "text"},
+        "benchmark": {"seconds": 0.05},
+        "variants": ["fp32"],
+    }
+    text = {"path": "valid.conll", "tokenizer": "tokenizer.json"}
+    content = {"targets": {"desktop": {"runtime": "rtx"}}, "datasets": {"text": text}, "models": {"net": net}}
+    folder = gated(shipping.shippable(Folder(tmp_path / "tagger", content)))
+    folder.write_model(texts.tagger())
+    tokenizer = texts.write_tokenizer(folder.path / "tokenizer.json")
+    (folder.path / "valid.conll").write_text(texts.CONLL)
+    rebuilt(folder)
+    ship(folder)
+    (folder.path / "valid.conll").write_text(texts.CONLL * 2)
+    rebuilt(folder, task={"type": "tokens", "classes": ["O", "B-LOC", "I-LOC", "B-PER", "I-PER"]})
+    assert "its F1 is 0.00, 100.0 points below the 100.0 of the live" in refusal(folder)
+    texts.write_tokenizer(tokenizer, decoder={"type": "WordPiece", "prefix": "##", "cleanup": True})
+    rebuilt(folder)
+    assert "today's `tokenizer` is not its own" in refusal(folder)
 
 
 def test_a_release_carries_its_task_and_the_figures(detector):

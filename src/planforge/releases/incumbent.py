@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from planforge.datasets.inputs import Input
+from planforge.datasets.listing import TOKENIZER
 from planforge.datasets.settings import ImageSettings
 from planforge.planning.planner import Planner
 from planforge.releases.deploy.compatibility import why_unloadable
@@ -67,6 +68,11 @@ class Incumbent:
         runs = parents["engine" if measured else "graph"].outputs
         if self._planner.revocations.by_digest.keys() & set(runs.values()):
             raise InputError("it was revoked")
+        if self._listing and _tokenizer(self._listing) not in (
+            None,
+            _tokenizer(today.datasets["validation"].listing),
+        ):
+            raise InputError("today's `tokenizer` is not its own")
         settings, files = self._task(task)
         self._require_same_numbering(settings)
         config = RescoreConfig(
@@ -137,7 +143,7 @@ class Incumbent:
         """Under other numbers its right answers would count as wrong, and flatter any retrain."""
         samples, task = self._today.datasets["validation"], self._today.model.task
         then, now = settings.class_names, task.class_names if task else ()
-        labels_may_name_classes = samples.labels and samples.labels.shared
+        labels_may_name_classes = samples.labels and (samples.labels.shared or samples.labels.tags)
         moved = [] if labels_may_name_classes else [name for name in then if name in now]
         if any(then.index(name) != now.index(name) for name in moved) or (
             self._listing and _is_renumbered(self._listing, samples.listing)
@@ -154,6 +160,10 @@ class Incumbent:
             Plugin(each.library if each.on_target else self._store.objects.path(each.sha256), each.register)
             for each in self.member.plugins
         )
+
+
+def _tokenizer(listing: Listing) -> str | None:
+    return next((sample["files"].get(TOKENIZER) for sample in listing["samples"]), None)
 
 
 def _is_renumbered(then: Listing, now: Listing) -> bool:

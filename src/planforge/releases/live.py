@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 
-from planforge.planning.failures import Failure
 from planforge.planning.planner import Planner
 from planforge.planning.runner import Runner
 from planforge.planning.status import EngineStatus
+from planforge.planning.watcher import Failure
 from planforge.releases.catalogue import places_of
 from planforge.releases.gates import ONCE, labels_needed
 from planforge.releases.incumbent import Incumbent
 from planforge.releases.ledger import Ledger
 from planforge.releases.release import Release
 from planforge.runtime.errors import InputError, PlanforgeError
-from planforge.sources.fleet import require_within_reach
+from planforge.sources.devices import require_within_reach
 from planforge.steps.accuracy import AccuracyFacts, AccuracyStep
 from planforge.steps.engine import graph_id
 from planforge.steps.rescore import RescoreFacts, RescoreStep
