@@ -19,11 +19,11 @@ def init(
     model: Annotated[Path, typer.Argument(help="The ONNX file.", show_default=False)],
     images: Annotated[
         Path | None,
-        typer.Option(help="Pictures, arrays or a data.yaml to calibrate and validate on. They add INT8."),
+        typer.Option(help="Pictures, arrays, sentences or a data.yaml to use. They add an INT8 variant."),
     ] = None,
     labels: Annotated[
         Path | None,
-        typer.Option(help="COCO JSON, a data.yaml, or a folder of YOLO files or masks, to try settings on."),
+        typer.Option(help="COCO JSON, a data.yaml, a CoNLL file, or a folder of YOLO files or masks."),
     ] = None,
     project: ProjectPath = None,
     as_json: AsJson = False,

@@ -18,6 +18,7 @@ from planforge.datasets.sources import SampleSource, read_source, some_of
 from planforge.runtime.errors import InputError
 
 Item = TypeVar("Item")
+Name = TypeVar("Name", str, int)
 
 ONLY_FILE = ""
 """The key in `Sample.files` of a sample that is one file, rather than a file per input."""
@@ -59,7 +60,9 @@ def list_samples(
     try:
         if settings.tokenizer and isinstance(settings.path, Path):
             files = _text_files(settings.path, settings.tokenizer)
-            rows = spread(range(summarise(settings.path).sentences), settings.samples)
+            rows = spread(
+                in_share(range(summarise(settings.path).sentences), settings.share), settings.samples
+            )
             return tuple(Sample(settings.path.name, files, row=row) for row in rows)
         return tuple(_picked(settings))
     except InputError as error:
@@ -72,12 +75,12 @@ def spread(samples: Sequence[Item], count: int) -> tuple[Item, ...]:
     return tuple(samples[step * len(samples) // count] for step in range(count))
 
 
-def share_position(name: str) -> float:
-    """Where a sample lies from 0 to 1. Only its name counts, so adding samples moves no other."""
-    return int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:6]) / 2**48
+def share_position(name: str | int) -> float:
+    """Where a sample lies from 0 to 1. Only its name or number counts, so adding samples moves no other."""
+    return int.from_bytes(hashlib.sha256(os.fsencode(str(name))).digest()[:6]) / 2**48
 
 
-def in_share(names: Sequence[str], share: tuple[float, float] | None) -> Sequence[str]:
+def in_share(names: Sequence[Name], share: tuple[float, float] | None) -> Sequence[Name]:
     if not share:
         return names
     if not (inside := [name for name in names if share[0] <= share_position(name) < share[1]]):

@@ -59,7 +59,7 @@ class Draft:
 
     def _known(self) -> Iterator[tuple[str, Known[str] | None]]:
         task, model = self.task, self.model
-        yield "task", task.type or Known("none", "the model shows no task, so decibels judge it")
+        yield "task", task.type or Known("none", "the model, which shows none that has a metric here")
         yield "head", task.head
         if task.classes:
             names = task.classes.value

@@ -3,11 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
+from planforge.accuracy.task import NEAR_ZERO
 from planforge.datasets.formats import rows_in
 from planforge.datasets.inputs import Input, picture_input
 from planforge.datasets.listing import ONLY_FILE
 from planforge.datasets.loader import Loader
 from planforge.graph.session import SessionError
+from planforge.project.guesses import takes_tokens
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import write_atomically
 from planforge.runtime.progress import SILENT, Reporter
@@ -16,7 +18,7 @@ from planforge.scaffold.metadata import Known
 from planforge.scaffold.model import ModelFile
 from planforge.scaffold.preprocessing import Preprocessing, usual_preprocessing
 from planforge.scaffold.scoring import Candidate
-from planforge.scaffold.splits import Data, Splits, given_data, split
+from planforge.scaffold.splits import Data, Splits, given_data, given_text, split
 from planforge.scaffold.task import TaskGuess, guess_task
 from planforge.scaffold.template import render
 from planforge.scaffold.trial import Trial
@@ -35,7 +37,10 @@ def write_project(
     if path.exists():
         raise InputError(f"{path} already exists. Add the model to it, or name another file with --project.")
     model = ModelFile(onnx)
-    data = given_data(images, labels)
+    text = takes_tokens(model.signature) and given_text(
+        images, labels, model.exported.beside("tokenizer.json")
+    )
+    data = text or given_data(images, labels)
     if data:
         _try_first_sample(data, model.inputs)
     task = guess_task(model, data)
@@ -46,7 +51,9 @@ def write_project(
     if data:
         labelled = bool(data.labels or (task.name == "classify" and (data.folders or data.has_class_numbers)))
         data = _in_the_models_order(data, task)
-        draft.splits = split(data, images, labelled) if task.type or data.settings.data_yaml else Splits(data)
+        draft.splits = (
+            split(data, images, labelled) if task.type or labels or data.settings.data_yaml else Splits(data)
+        )
         draft.warnings += draft.splits.warnings
         if labelled and data.is_pictures:
             _try_settings(draft, draft.splits.validation or data, reporter)
@@ -95,7 +102,7 @@ def _try_settings(draft: Draft, data: Data, reporter: Reporter) -> None:
         cause = f"there are {len(data.folders)} class folders, but the model has {task.class_count} classes"
     draft.warnings.append(
         f"NO SETTING WORKS: the best {TASKS[task.name or ''].title} is {points(trial.highest)}, which is "
-        f"{'no better than chance' if task.name == 'classify' else 'near zero'}, so the file has the usual "
+        f"{'near zero' if trial.highest < NEAR_ZERO else 'no better than chance'}, so the file has the usual "
         "settings. " + (f"It seems that {cause}" if cause else _OTHER_CAUSES)
     )
 

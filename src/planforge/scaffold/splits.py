@@ -7,14 +7,17 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from planforge.datasets.formats import PICTURES
+from planforge.datasets.formats import PICTURES, SENTENCES
 from planforge.datasets.labels.data_yaml import read_data_yaml
 from planforge.datasets.labels.files import LabelFiles, find_labels
 from planforge.datasets.listing import ONLY_FILE, Sample, list_samples, share_position, sources_of
+from planforge.datasets.sentences import summarise_text
 from planforge.datasets.settings import DatasetSettings
+from planforge.datasets.sources import read_source
 from planforge.runtime.errors import InputError
 
 _CALIBRATION_SAMPLES: int = DatasetSettings.model_fields["samples"].default
+_BY_NAME = "a hash of each file's name, so a new photo moves no other"
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,10 @@ class Data:
     @property
     def is_pictures(self) -> bool:
         return self.samples[0].format is PICTURES
+
+    @property
+    def is_text(self) -> bool:
+        return self.samples[0].format is SENTENCES
 
     @property
     def files(self) -> set[str]:
@@ -52,6 +59,9 @@ class Splits:
 
 def read_data(name: str, settings: DatasetSettings) -> Data:
     samples = list_samples(name, settings.model_copy(update={"samples": sys.maxsize}))
+    if settings.tokenizer and isinstance(text := settings.path, Path):
+        tags = summarise_text(text).tags
+        return Data(name, settings, samples, LabelFiles("CoNLL", text, tags=tags) if tags else None)
     labels = find_labels(settings, [sample.name for sample in samples])
     data = Data(name, settings, samples, None if labels and labels.is_empty else labels)
     if all(sample.class_index is None for sample in samples):
@@ -79,7 +89,23 @@ def given_data(images: Path | None, labels: Path | None) -> Data | None:
     return read_data("calibration", DatasetSettings(path=images, labels=labels)) if images else None
 
 
+def given_text(images: Path | None, labels: Path | None, tokenizer: Path | None) -> Data | None:
+    """For a model that takes tokens: the CoNLL file, or else the sentences. None if it is given arrays."""
+    if not (text := labels or images) or (not labels and _holds_samples(text)):
+        return None
+    if not tokenizer:
+        raise InputError(f"{text} needs the model's tokenizer.json; put that beside the ONNX file")
+    data = read_data(
+        "validation" if labels else "calibration", DatasetSettings(path=text, tokenizer=tokenizer)
+    )
+    if labels and not data.labels:
+        raise InputError(f"{labels} has no tags; give --labels a CoNLL file, and plain sentences to --images")
+    return data
+
+
 def split(data: Data, images: Path | None, labelled: bool) -> Splits:
+    if data.is_text and images and os.path.realpath(images) not in data.files:
+        return Splits(data.changed("calibration", path=images), _using_all(data), "--images and --labels")
     if not data.settings.data_yaml:
         return _shares(data, labelled)
     try:
@@ -102,17 +128,18 @@ def split(data: Data, images: Path | None, labelled: bool) -> Splits:
 def _shares(data: Data, labelled: bool) -> Splits:
     """A metric on labels needs many samples, and calibration few. An estimate needs fewer than either."""
     total = len(data.samples)
-    if total < 2 or not data.is_pictures:
+    if total < 2 or not (data.is_pictures or data.is_text):
         return Splits(data)
     quarter = max(min(total // 4, _CALIBRATION_SAMPLES), 1)
     first = quarter if labelled else total - quarter
-    below, above = sorted(share_position(sample.name) for sample in data.samples)[first - 1 : first + 1]
+    names = range(total) if data.is_text else [sample.name for sample in data.samples]
+    below, above = sorted(map(share_position, names))[first - 1 : first + 1]
     cut = next(cut for digits in count(1) if below < (cut := round((below + above) / 2, digits)) <= above)
     validation = data.changed("validation", share=(cut, 1.0))
     return Splits(
         data.changed("calibration", share=(0.0, cut)),
         _using_all(validation) if labelled else validation,
-        "a hash of each file's name, so a new photo moves no other",
+        "a hash of each sentence's number" if data.is_text else _BY_NAME,
     )
 
 
@@ -120,6 +147,14 @@ def _using_all(data: Data) -> Data:
     """With room for more."""
     samples = max(10 ** len(str(len(data.samples))), _CALIBRATION_SAMPLES)
     return replace(data, settings=data.settings.model_copy(update={"samples": samples}))
+
+
+def _holds_samples(path: Path) -> bool:
+    """A text file may be a list of arrays."""
+    try:
+        return not path.is_file() or bool(read_source(path))
+    except InputError:
+        return False
 
 
 def _is_data_yaml(path: Path) -> bool:

@@ -1,18 +1,25 @@
 """A model's task, classes and head, from what its exporter says, its outputs' shapes and the labels."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from planforge.datasets.inputs import picture_input
+from planforge.datasets.labels.files import LabelFiles
 from planforge.project.guesses import takes_tokens
 from planforge.runtime.decoding.heads import HEADS, Detector, Fit, fitting_heads
 from planforge.runtime.errors import InputError
 from planforge.scaffold.metadata import METADATA, Known
 from planforge.scaffold.model import ModelFile
 from planforge.scaffold.splits import Data
+from planforge.tasks.maps import ClassMap, choose_map
+from planforge.tasks.settings import TaskSettings
 from planforge.tasks.table import TASKS
+from planforge.tasks.tags import require_known_types
 
 IMAGENET_CLASSES = (1000, 1001)
 _SHAPES = "the outputs' shapes"
+_OUTPUT_NAMES = {"classify": "logit|prob|softmax|class", "segment": "logit|softmax|seg|mask"}
 
 
 @dataclass(frozen=True)
@@ -50,16 +57,30 @@ class TaskGuess:
 
 
 def guess_task(model: ModelFile, data: Data | None) -> TaskGuess:
-    stated = model.exported.task
-    if stated and stated.value not in TASKS and not (data and data.labels):
+    stated, labels = model.exported.task, data.labels if data else None
+    if labels and labels.format == "CoNLL" and stated and stated.value != "tokens":
+        labels = None  # any other text model may use just the sentences
+    if stated and stated.value not in TASKS and not labels:
         why = f"by {stated.source}, the task is {stated.value}. It has no metric here, so decibels judge it"
         return TaskGuess(warnings=(why,))
-    task = _by_labels(data, stated) or stated or _by_shapes(model, data)
-    if not task or (task.value == "detect" and not model.picture and not (data and data.labels)):
+    if not (task := _by_labels(labels, stated) if labels else stated or _by_shapes(model, data)):
         return TaskGuess()
-    if task.value == "detect":
-        return _detector(model, task, bool(data and data.labels))
+    try:
+        guess = _detector(model, task) if task.value == "detect" else _without_head(model, task, data)
+        if task.value == "tokens":
+            tags = TaskSettings(type="tokens", classes=guess.classes.value if guess.classes else None)
+            require_known_types(tags, labels.tags if labels else (), labels.path if labels else model.onnx)
+    except InputError as error:
+        if labels and labels.format != "CoNLL":
+            raise InputError(f"{error}. To get a project file for that, run `init` without labels") from None
+        return TaskGuess(warnings=(f"the task {task.value} is left out, so decibels judge it: {error}",))
+    return guess
+
+
+def _without_head(model: ModelFile, task: Known[str], data: Data | None) -> TaskGuess:
     count, classes = _class_count(model, task.value), model.exported.classes
+    if task.value == "segment" and not count:
+        count = _class_map(model, len(classes.value) if classes else None).classes
     if classes and count not in (None, len(classes.value)):
         return TaskGuess(task, None, count, warnings=(_unfit(classes),))
     if not classes and task.value == "classify" and data and len(data.folders) == count:
@@ -67,19 +88,15 @@ def guess_task(model: ModelFile, data: Data | None) -> TaskGuess:
     return TaskGuess(task, classes, count)
 
 
-def _by_labels(data: Data | None, stated: Known[str] | None) -> Known[str] | None:
-    if not data or not data.labels:
-        return None
-    able = [name for name, task in TASKS.items() if data.labels.format in task.label_formats]
-    found = f"{data.labels.path} holds {data.labels.format}"
-    if not able:
-        raise InputError(f"{found}, which no task reads; leave the labels out")
+def _by_labels(labels: LabelFiles, stated: Known[str] | None) -> Known[str]:
+    able = [name for name, task in TASKS.items() if labels.format in task.label_formats]
+    found = f"{labels.path} holds {labels.format}"
     if stated and stated.value not in able:
         raise InputError(
             f"{found}, which suits the task {able[0]}, but by {stated.source} the model's is {stated.value}; "
             + (f"give {TASKS[stated.value].labels}" if stated.value in TASKS else "leave the labels out")
         )
-    return stated or Known(able[0], f"the labels' format, {data.labels.format}")
+    return stated or Known(able[0], f"the labels' format, {labels.format}")
 
 
 def _by_shapes(model: ModelFile, data: Data | None) -> Known[str] | None:
@@ -92,19 +109,25 @@ def _by_shapes(model: ModelFile, data: Data | None) -> Known[str] | None:
         return None
     if any(fit.typical for fit in _fits(model, None)) or (classes and _fits(model, named)):
         return Known("detect", _SHAPES)
-    if len(model.outputs) != 1 or not (count := _class_count(model, "classify")):
+    if len(model.outputs) != 1:
         return None
-    if classes and count == named:
-        return Known("classify", f"{_SHAPES} and {classes.source}")
-    if data and (data.has_class_numbers or len(data.folders) == count):
-        return Known("classify", f"{_SHAPES} and the pictures' classes")
     (output,) = model.outputs
-    if count in IMAGENET_CLASSES or re.search("logit|prob|softmax|class", output, re.IGNORECASE):
-        return Known("classify", f"output {output!r} looks like the scores of {count} classes", assumed=True)
+    for task, sign in _OUTPUT_NAMES.items():
+        if not (count := _class_count(model, task)):
+            continue
+        if classes and count == named:
+            return Known(task, f"{_SHAPES} and {classes.source}")
+        if task == "classify" and data and (data.has_class_numbers or len(data.folders) == count):
+            return Known(task, f"{_SHAPES} and the pictures' classes")
+        if count in IMAGENET_CLASSES or re.search(sign, output, re.IGNORECASE):
+            return Known(task, f"output {output!r} looks like the scores of {count} classes", assumed=True)
     return None
 
 
 def _class_count(model: ModelFile, task: str) -> int | None:
+    if task == "segment":
+        with suppress(InputError):
+            return _class_map(model, None).classes
     for shape in model.outputs.values():
         sizes = [size for size in shape[1:] if size != 1]
         if task == "classify" and len(sizes) == 1:
@@ -114,23 +137,32 @@ def _class_count(model: ModelFile, task: str) -> int | None:
     return None
 
 
+def _class_map(model: ModelFile, classes: int | None) -> ClassMap:
+    picture = picture_input(model.inputs, "segment")
+    maps = {
+        spec.name: ([size or 1 for size in model.outputs[spec.name]], spec.dtype)
+        for spec in model.signature.outputs
+    }
+    return choose_map(maps, picture, picture.picture_size(picture.range.opt), classes)
+
+
 def _fits(model: ModelFile, classes: int | None) -> tuple[Fit, ...]:
     size = model.size.value if model.size else None
     return fitting_heads(Detector(model.outputs, size, classes, model.signature.metadata))
 
 
-def _detector(model: ModelFile, task: Known[str], labelled: bool) -> TaskGuess:
+def _detector(model: ModelFile, task: Known[str]) -> TaskGuess:
+    picture_input(model.inputs, task.value)
     classes = model.exported.classes
     guess = TaskGuess(task, classes, fits=_fits(model, len(classes.value) if classes else None))
     if classes and classes.source != METADATA and not guess.fits:
         guess = TaskGuess(task, fits=_fits(model, None), warnings=(_unfit(classes),))
     if not guess.fits:
         shapes = ", ".join(f"{name} {list(shape)}" for name, shape in model.outputs.items())
-        why = f"no known head ({', '.join(HEADS)}) reads {shapes}"
-        remedy = "give the model `task: {type: detect, decode: file.py:name}`"
-        if labelled:
-            raise InputError(f"{why}. Run `init` without the labels, then add them and {remedy}")
-        return TaskGuess(warnings=(f"{why}, so decibels judge it. For mAP, {remedy}",))
+        raise InputError(
+            f"no known head ({', '.join(HEADS)}) reads {shapes}; "
+            "write `task: {type: detect, decode: file.py:name}`"
+        )
     if len(guess.choices) > 1:
         return guess
     (fit,) = guess.choices

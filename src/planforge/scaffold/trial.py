@@ -52,7 +52,7 @@ class Trial:
         task = TaskSettings(type=guess.name, classes=guess.classes.value if guess.classes else None)
         self._picture, self._task, self._guess = picture, task.type, guess
         self._times = _CLASSIFIER_PHOTOS if task.type == "classify" else 1
-        chance = 1 / guess.class_count if task.type == "classify" and guess.class_count else 0
+        chance = 1 / guess.class_count if guess.class_count and not guess.fits else 0
         self.floor = chance + NEAR_ZERO
         """Scores below this show nothing."""
         self.scorer = Scorer(model, task, data, _ROUNDS[-1][0] * self._times, reporter)
