@@ -7,6 +7,7 @@ from typing import Any
 import dagster as dg
 
 from planforge.assets.keys import key_of
+from planforge.assets.task_metadata import class_rows, task_figures
 from planforge.resources.store import Context, StoreResource
 from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.messages import TensorSpec
@@ -38,6 +39,7 @@ def metadata_of(store: Store, manifest: Manifest) -> Metadata:
     kind = STEPS[manifest.slot.kind]
     more = {ConvertStep: _graph, EngineStep: _engine, AccuracyStep: _accuracy, BenchmarkStep: _benchmark}
     shown = {
+        **(_task(store, manifest) if kind is AccuracyStep else {}),
         **_file(store, manifest.outputs.get(kind.output or "")),
         **{name: value for name, value in manifest.facts.items() if isinstance(value, str | int | float)},
         **(more[kind](store, manifest) if kind in more else {}),
@@ -76,6 +78,14 @@ def _engine(store: Store, manifest: Manifest) -> Metadata:
         "inputs": tensors(facts.inputs),
         "outputs": tensors(facts.outputs),
     }
+
+
+def _task(store: Store, manifest: Manifest) -> Metadata:
+    if not (task := AccuracyFacts.of(manifest).named_task):
+        return {}
+    metric = verdict_of(store, manifest).task
+    classes = class_rows(metric.by_class if metric else ())
+    return {**task_figures(task), "worst_classes": table(classes) if classes else None}
 
 
 def _accuracy(store: Store, manifest: Manifest) -> Metadata:

@@ -6,6 +6,7 @@ import dagster as dg
 
 from planforge.assets.keys import DEVICE, identifier, key, partitions, same_target
 from planforge.assets.metadata import data_version, ensure, metadata_of, plain_failures, state_metadata
+from planforge.assets.task_metadata import check_description, result_description
 from planforge.project.specs import targets_of
 from planforge.resources.gpu import GpuResource
 from planforge.resources.store import Context, StoreResource
@@ -93,7 +94,7 @@ def _check(parts: AssetKey, asset: Asset, steps: Sequence[Step]) -> dg.AssetsDef
     spec = dg.AssetCheckSpec(
         kind.kind,
         asset=keys_shown(first)[0],
-        description=asset.description,
+        description=check_description(first, asset),
         additional_deps=[key(*source) for source in first.source_assets()],
         partitions_def=partitions(targets_shown(first)) if slot.target else None,
     )
@@ -107,7 +108,7 @@ def _check(parts: AssetKey, asset: Asset, steps: Sequence[Step]) -> dg.AssetsDef
         yield dg.AssetCheckResult(
             passed=facts.verdict == "pass",
             severity=dg.AssetCheckSeverity.ERROR if facts.verdict else dg.AssetCheckSeverity.WARN,
-            description="; ".join(facts.failures) or None,
+            description=result_description(manifest),
             metadata=metadata_of(store.project.planner.store, manifest),
         )
 

@@ -81,7 +81,9 @@ def _plot(rows: Sequence[Row]) -> dg.MarkdownMetadataValue:
     """The names are pixels, so none of the user's text reaches the Markdown."""
     from planforge.reports import plots  # Matplotlib takes a second to import, and few runs need it
 
-    judged = grouped((row for row in rows if row.snr_db is not None), lambda row: row.target)
+    judged = grouped(
+        (row for own in plots.accuracy_panels(rows).values() for row in own), lambda row: row.target
+    )
     shown = [row for own in list(judged.values())[:_PLOTTED_TARGETS] for row in own]
     image = plots.render(plots.accuracy, shown, "png")
     if image is None:
@@ -97,8 +99,10 @@ def _preview(rows: Sequence[Row]) -> dg.TableMetadataValue:
         {
             "engine": row.name if row.variant else f"{row.name} (ONNX Runtime, CPU)",
             "status": text.status(row),
+            "metric": row.task and row.task.headline,
+            "drop, 95% interval": row.task and row.task.drop_range,
             "accuracy": row.accuracy and f"{row.accuracy} ({row.accuracy_basis})",
-            "SNR": row.snr_db and f"{row.snr_db:.1f} dB",
+            "SNR": not row.task and row.snr_db and f"{row.snr_db:.1f} dB",
             "size": row.engine_bytes and size(row.engine_bytes),
             "batch": row.batch_size,
             "compute p50": row.compute_p50_ms and f"{text.milliseconds(row.compute_p50_ms)} ms",

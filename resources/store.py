@@ -12,6 +12,7 @@ from planforge.planning.planner import Planner
 from planforge.planning.runner import Runner
 from planforge.planning.watcher import Failure, Watcher
 from planforge.project.loader import load_project
+from planforge.reports.pace import Pace
 from planforge.runtime.errors import InputError
 from planforge.runtime.progress import Level, Reporter
 from planforge.steps.core.step import Step
@@ -71,6 +72,7 @@ class _RunReporter(Reporter):
         self._log = log
         self._terminal = terminal
         self._last_progress = time.monotonic()
+        self._pace = Pace()
 
     def log(self, level: Level, message: str) -> None:
         self._terminal.log(level, message)
@@ -79,9 +81,10 @@ class _RunReporter(Reporter):
 
     def progress(self, task: str, done: int, total: int | None) -> None:
         self._terminal.progress(task, done, total)
+        advance = self._pace.advance(task, done, total)
         if time.monotonic() - self._last_progress > _SECONDS_BETWEEN_PROGRESS:
             self._last_progress = time.monotonic()
-            self._log.info(f"{task}: {done}" + (f" of {total}" if total else ""))
+            self._log.info(f"{task}: {advance}")
 
 
 class StoreResource(dg.ConfigurableResource["StoreResource"]):

@@ -1,5 +1,6 @@
 """Results such as a GPU would give, committed into a store in place of those that say there is none."""
 
+import json
 from dataclasses import replace
 
 from planforge.precision.summary import Lift
@@ -7,6 +8,7 @@ from planforge.reports.table import update_table
 from planforge.runtime.messages import Latency, Measurement
 from planforge.store.documents import plain
 from planforge.store.manifest import timestamp
+from tests.support.detectors import detector_project
 
 HOSTILE = "=1+1 $\\frac{$ <img src=x onerror=alert(1)></svg><script>alert(2)</script> \"'&amp; ![x](y)"
 
@@ -72,4 +74,19 @@ def with_hostile_names(folder):
         shapes = ({"images": (1, 3, 32, 32), name: (1,)} for name in (HOSTILE, "<b>$\\x{$"))
         timed(folder, engine, *(measurement(p50, shapes=each, **names) for each in shapes))
         tabulate(folder)
+    return folder
+
+
+def detectors_with_losses(path):
+    """`net` is judged on labels and `bare` by an estimate. INT8 ruins both. One class has a hostile name."""
+    folder = detector_project(path, ("fp16", "int8"), fragile=True, names=(HOSTILE, "green", "blue"))
+    labels = json.loads((path / "val.json").read_text())
+    labels["categories"][0]["name"] = HOSTILE
+    (path / "val.json").write_text(json.dumps(labels))
+    net = folder.content["models"]["net"]
+    net["accuracy"] = {"fallback": "none"}
+    folder.content["datasets"]["bare"] = {"path": "val"}
+    folder.content["models"]["bare"] = net | {"validation": {"dataset": "bare"}, "variants": ["int8"]}
+    folder.save()
+    folder.build()
     return folder

@@ -8,13 +8,17 @@ from planforge.cli.terminal import age, print_table, say
 from planforge.planning.build import BuildResult
 from planforge.planning.status import EngineStatus
 from planforge.reports.text import size
-from planforge.steps.accuracy import AccuracyStep
+from planforge.steps.accuracy import AccuracyFacts, AccuracyStep, TaskFacts
 from planforge.steps.convert import ConvertFacts, ConvertStep
 from planforge.steps.engine import EngineFacts, EngineStep, graph_id
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
-_COLUMNS = ("model", "variant", "target", "state", "precision", "size", "accuracy", "SNR", "latency")
+_TASK_DETAILS = ("drop, 95%", "samples", "lost boxes")
+_COLUMNS = (
+    *("model", "variant", "target", "state", "precision", "size"),
+    *("metric", *_TASK_DETAILS, "accuracy", "SNR", "latency", "engine"),
+)
 
 
 def status_entry(store: Store, status: EngineStatus) -> dict[str, Any]:
@@ -55,10 +59,10 @@ def build_entry(store: Store, result: BuildResult) -> dict[str, Any]:
 
 
 def print_engines(store: Store, statuses: Sequence[EngineStatus], states: Sequence[str]) -> None:
-    print_table([*_COLUMNS, "engine"], map(partial(_row, store), statuses, states))
+    print_table(_COLUMNS, map(partial(_row, store), statuses, states), optional=_TASK_DETAILS)
     notes: dict[str, list[str]] = {}
     for status in statuses:
-        for note in [*status.reasons, *(status.accuracy.failures if status.accuracy else ()), *status.notes]:
+        for note in [*status.reasons, *_remarks(status.accuracy), *status.notes]:
             notes.setdefault(note, []).append(str(status.spec))
     if notes:
         say()
@@ -81,15 +85,28 @@ def _print_devices(statuses: Sequence[EngineStatus]) -> None:
 def _row(store: Store, status: EngineStatus, state: str) -> list[object]:
     spec, engine, accuracy = status.spec, status.engine, status.accuracy
     graph, timing = _graph_of(store, status), status.timing
+    task = accuracy.named_task if accuracy else None
     return [
         *(spec.model, spec.variant, spec.target, state),
         graph and ConvertFacts.of(graph).precision,
         engine and size(EngineFacts.of(engine).bytes),
+        *_task_cells(task),
         accuracy.summary if accuracy and accuracy.verdict else None,
-        f"{accuracy.snr_db:.1f} dB" if accuracy and accuracy.snr_db is not None else None,
+        f"{accuracy.snr_db:.1f} dB" if accuracy and accuracy.snr_db is not None and not task else None,
         timing and f"{timing.compute.p50:.3f} ms",
         engine and engine.outputs["engine"][:12],
     ]
+
+
+def _task_cells(task: TaskFacts | None) -> list[str | None]:
+    if not task:
+        return [None] * (1 + len(_TASK_DETAILS))
+    lost = None if task.lost_boxes is None else f"{task.lost_boxes:.1%}"
+    return [task.headline, task.drop_range, task.sample_count, lost]
+
+
+def _remarks(accuracy: AccuracyFacts | None) -> list[str]:
+    return [*accuracy.failures, *(accuracy.notes if accuracy.named_task else ())] if accuracy else []
 
 
 def _graph_of(store: Store, status: EngineStatus) -> Manifest | None:

@@ -4,6 +4,7 @@ Users' text stays text: no markup is read, and control characters are escaped.
 """
 
 import json
+import shutil
 import sys
 import threading
 import time
@@ -12,6 +13,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Self
 
 from planforge.planning.watcher import Failure, Watcher
+from planforge.reports.pace import Advance, Pace
 from planforge.reports.text import one_line, printable
 from planforge.runtime.progress import Level, Reporter
 from planforge.store.documents import plain
@@ -40,10 +42,19 @@ def print_json(document: Any) -> None:
     print(json.dumps(document, default=plain, indent=2))
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A cell that is None is left empty, and a column with nothing in it is left out."""
+def print_table(
+    columns: Sequence[str], rows: Iterable[Sequence[object]], optional: Sequence[str] = ()
+) -> None:
+    """A cell that is None is left empty, and a column with nothing in it is left out.
+
+    So are `optional` columns, from the last, while the table is wider than the terminal.
+    """
     cells = [["" if cell is None else one_line(str(cell)) for cell in row] for row in rows]
     used = [column for column in zip(columns, *cells, strict=True) if any(column[1:])]
+    room = shutil.get_terminal_size((sys.maxsize, 0)).columns
+    for name in reversed(optional):
+        if sum(max(map(len, column)) + 2 for column in used) - 2 > room:
+            used = [column for column in used if column[0] != name]
     widths = [max(map(len, column)) for column in used]
     for line in zip(*used, strict=True):
         print("  ".join(map(str.ljust, line, widths)).rstrip())
@@ -64,6 +75,7 @@ class Terminal(Watcher):
         self._bars: Progress | None = None
         self._tasks: dict[tuple[str, str], TaskID] = {}
         self._last_line = time.monotonic()
+        self._pace = Pace()
 
     def __enter__(self) -> Self:
         return self
@@ -93,24 +105,26 @@ class Terminal(Watcher):
 
     def advance(self, subject: str, task: str, done: int, total: int | None) -> None:
         with self._lock:
+            advance = self._pace.advance((subject, task), done, total)
             if sys.stderr.isatty():
-                self._draw(subject, task, done, total)
+                self._draw(subject, task, advance)
             elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
                 self._last_line = time.monotonic()
-                self.line(subject, f"{task}: {done}" + (f" of {total}" if total else ""))
+                self.line(subject, f"{task}: {advance}")
 
-    def _draw(self, subject: str, task: str, done: int, total: int | None) -> None:
+    def _draw(self, subject: str, task: str, advance: Advance) -> None:
+        done, total = advance.done, advance.total
         bars = self._bars = self._bars or _started_bars()
         if (subject, task) not in self._tasks:
-            self._tasks[subject, task] = bars.add_task(printable(f"{subject}: {task}"), total=total)
-        bars.update(self._tasks[subject, task], completed=done, total=total)
+            self._tasks[subject, task] = bars.add_task(printable(f"{subject}: {task}"), total=total, left="")
+        bars.update(self._tasks[subject, task], completed=done, total=total, left=advance.time_left)
         if done == total:
             bars.remove_task(self._tasks.pop((subject, task)))
 
     def _finish(self, subject: str, outcome: str) -> None:
         with self._lock:
             for place in [place for place in self._tasks if place[0] == subject]:
-                self._draw(*place, 1, 1)
+                self.advance(*place, 1, 1)
             self.line(subject, outcome)
 
 
@@ -138,6 +152,7 @@ def _started_bars() -> "Progress":
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.fields[left]}"),
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,

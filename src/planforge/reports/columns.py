@@ -8,8 +8,9 @@ from planforge.precision.formats import FORMATS
 from planforge.precision.summary import UNKNOWN
 from planforge.reports.row import Row
 from planforge.reports.subjects import Subject
+from planforge.reports.text import one_line
 from planforge.runtime.messages import Latency, Measurement, Shape
-from planforge.steps.accuracy import AccuracyFacts
+from planforge.steps.accuracy import AccuracyFacts, TaskFacts
 from planforge.steps.baseline import BaselineFacts
 from planforge.steps.benchmark import BenchmarkFacts
 from planforge.steps.convert import ConvertFacts
@@ -81,6 +82,22 @@ def _accuracy(facts: AccuracyFacts) -> Columns:
         "accuracy_samples": facts.samples,
         "accuracy_failures": "; ".join(facts.failures) or None,
         **facts.model_dump(include={"cosine", "snr_db", "top1_agreement", "top1", "top1_drop"}),
+        "accuracy_notes": "\n".join(map(one_line, facts.notes)) or None,
+        **(_task(facts.named_task) if facts.named_task else {}),
+    }
+
+
+def _task(task: TaskFacts) -> Columns:
+    low, high = task.interval or (None, None)
+    return {
+        "task_metric": task.metric,
+        "task_against": task.against,
+        **({} if task.is_estimate else {"task_value": task.value, "task_reference": task.reference}),
+        "task_drop": task.drop,
+        "task_drop_low": low,
+        "task_drop_high": high,
+        "task_samples": task.samples,
+        "lost_boxes": task.lost_boxes,
     }
 
 

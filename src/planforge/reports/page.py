@@ -14,6 +14,7 @@ from planforge.planning.planner import Planner
 from planforge.precision.summary import Lift
 from planforge.reports import plots, text
 from planforge.reports.export import write_files
+from planforge.reports.losses import Losses, LossReader
 from planforge.reports.row import Row, grouped
 from planforge.reports.stored import CSV, PARQUET
 from planforge.reports.table import Table
@@ -50,6 +51,7 @@ class ModelView:
     name: str
     rows: list[Row]
     engines: list[EngineView]
+    losses: list[Losses]
     latency: Markup | None
     costs: Markup | None
     history: Markup | None
@@ -67,6 +69,7 @@ class _Page:
         self._table = table
         self._reporter = reporter
         self._graph = LineageGraph(planner.store)
+        self._losses = LossReader(planner)
         self._results = {subject.slot[1:]: subject.results for subject in table.subjects}
 
     def render(self) -> str:
@@ -81,9 +84,10 @@ class _Page:
             written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC by planforge {__version__}",
             rows=engines,
             targets=by_target,
-            accuracy=[svg for own in by_target.values() if (svg := _svg(plots.accuracy, own))],
+            accuracy=[_svg(plots.accuracy, own) for own in plots.accuracy_panels(engines).values()],
             concerns=_concerns(current),
             models=models,
+            pictures=list(self._losses.pictures.values()),
             problems=sorted(self._graph.problems),
         )
 
@@ -96,6 +100,7 @@ class _Page:
                 name,
                 rows,
                 list(map(self._engine, by_engine.values())),
+                [losses for own in by_engine.values() if (losses := self._losses_of(own[0]))],
                 latency=_svg(plots.latency, rows),
                 costs=_svg(plots.costs, rows),
                 history=_svg(plots.history, [*rows, *earlier.get(name, ())]),
@@ -109,6 +114,14 @@ class _Page:
             tree for tree in self._graph.came_from(engine.outputs["engine"]) if tree.manifest == engine.id
         ]
         return EngineView(rows, self._lifted(results["graph"]), _branches(trees))
+
+    def _losses_of(self, row: Row) -> Losses | None:
+        check = self._results[row.place].get("accuracy")
+        try:
+            return self._losses.read(row.model, f"{row.variant} · {row.target}", check) if check else None
+        except DamagedRecordError as error:
+            self._graph.problems.add(str(error))
+            return None
 
     def _lifted(self, graph: Manifest) -> list[Lift]:
         try:

@@ -25,6 +25,7 @@ Item = TypeVar("Item")
 COLOURS = {name: each.colour for name, each in FORMATS.items()}
 _ALARM = "#c62828"
 _FAINT = "#d5dae1"
+_GREY = "#9aa3af"
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # text stays text, and the browser's fonts cover every script
     "svg.hashsalt": "planforge",
@@ -35,7 +36,7 @@ _STYLE: dict[Any, Any] = {
     "axes.titlelocation": "left",
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.edgecolor": "#9aa3af",
+    "axes.edgecolor": _GREY,
     "axes.axisbelow": True,
     "grid.color": "#eceff3",
     "legend.frameon": False,
@@ -56,6 +57,7 @@ class Measure:
 _LATENCY = Measure("compute latency, p50 (ms)", lambda row: row.compute_p50_ms or 0)
 _SIZE = Measure("engine size (MiB)", lambda row: (row.engine_bytes or 0) / (1 << 20))
 _BUILD = Measure("build time (s)", lambda row: row.build_seconds or 0)
+_SNR = Measure("SNR against FP32 (dB)", lambda row: row.snr_db or 0)
 
 Plot = Callable[[Sequence[Row]], Figure | None]
 
@@ -73,13 +75,20 @@ def render(plot: Plot, rows: Sequence[Row], kind: Literal["svg", "png"]) -> byte
     return image.getvalue()
 
 
+def accuracy_panels(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    """Engines share a panel if they share a target and a measure of accuracy."""
+    firsts = (own[0] for own in grouped(rows, lambda row: row.place).values())
+    judged = (row for row in firsts if row.task_metric or row.snr_db is not None)
+    return grouped(judged, lambda row: f"{row.target}: {_quality(row).title}" if row.task else _target(row))
+
+
 def accuracy(rows: Sequence[Row]) -> Figure | None:
     """For each target, accuracy against latency at an engine's first timed shape, or else against size."""
-    firsts = (own[0] for own in grouped(rows, lambda row: row.place).values())
-    judged = [row for row in firsts if row.snr_db is not None]
+    by_title = accuracy_panels(rows)
+    judged = [row for own in by_title.values() for row in own]
     if not judged:
         return None
-    figure, panels = _panels(grouped(judged, _target), height=3.6)
+    figure, panels = _panels(by_title, height=3.6)
     for axes, own in panels:
         timed = [row for row in own if row.compute_p50_ms]
         _scatter(axes, timed or own, _LATENCY if timed else _SIZE)
@@ -130,26 +139,49 @@ def history(rows: Sequence[Row]) -> Figure | None:
 
 
 def _scatter(axes: Axes, rows: Sequence[Row], cost: Measure) -> None:
-    by_model = grouped(sorted(rows, key=lambda row: row.snr_db or 0), lambda row: row.model)
+    quality = _quality(rows[0])
+    by_model = grouped(sorted(rows, key=quality.of), lambda row: row.model)
     few = len(rows) <= _MOST_LABELS
     for own in by_model.values() if few else ():
         axes.plot(*_points(own, cost), color=_FAINT, linewidth=1, zorder=1)
+        _uncertainty(axes, own, cost)
     for fails, own in grouped(rows, lambda row: row.accuracy == "fail").items():
         marker, edge = ("X", _ALARM) if fails else ("o", "white")
         colours = list(map(_colour, own))
         axes.scatter(*_points(own, cost), s=80 if few else 30, c=colours, marker=marker, edgecolors=edge)
     for row, x, y in zip(rows, *_points(rows, cost), strict=True) if few else ():
-        name = _label(f"{row.model}/{row.variant}" if len(by_model) > 1 else f"{row.variant}")
-        axes.annotate(name, (x, y), xytext=(0, 8), textcoords="offset points", ha="center", fontsize=8)
+        name = _label(
+            f"{row.model}/{row.variant}" if len(by_model) > 1 or row.task_metric else f"{row.variant}"
+        )
+        offset, side = ((7, 5), "left") if row.task_metric else ((0, 8), "center")  # clear of the whisker
+        axes.annotate(name, (x, y), xytext=offset, textcoords="offset points", ha=side, fontsize=8)
     axes.margins(0.15)
     _scale(axes, "x", [cost.of(row) for row in rows])
     simulated = any(row.accuracy_basis == "simulated" for row in rows)
-    axes.set(xlabel=cost.title, ylabel=f"{'simulated ' * simulated}SNR against FP32 (dB)")
+    axes.set(xlabel=cost.title, ylabel=f"{'simulated ' * simulated}{quality.title}")
     axes.grid()
 
 
+def _quality(row: Row) -> Measure:
+    if not (task := row.task):
+        return _SNR
+    if task.is_estimate:
+        return Measure(f"{task.title} change (estimate)", lambda row: -100 * (row.task_drop or 0))
+    return Measure(task.title, lambda row: 100 * (row.task_value or 0))
+
+
+def _uncertainty(axes: Axes, rows: Sequence[Row], cost: Measure) -> None:
+    """Of one model with a task: a line at the FP32 model's metric, and each drop's interval below it."""
+    for level, own in grouped((row for row in rows if row.task), lambda row: row.task_reference or 0).items():
+        axes.axhline(100 * level, color=_GREY, linewidth=0.8, linestyle="--", zorder=1)
+        for row in own:
+            if row.task and row.task.interval:
+                ends = [100 * (level - drop) for drop in row.task.interval]
+                axes.plot([cost.of(row)] * 2, ends, "_-", color=_colour(row), linewidth=1, zorder=0.9)
+
+
 def _points(rows: Sequence[Row], cost: Measure) -> tuple[list[float], list[float]]:
-    return [cost.of(row) for row in rows], [row.snr_db or 0 for row in rows]
+    return [cost.of(row) for row in rows], list(map(_quality(rows[0]).of, rows))
 
 
 def _bars(

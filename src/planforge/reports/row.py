@@ -1,11 +1,14 @@
 """A row of the benchmark table. Its fields are the columns, which docs/benchmarks.md describes."""
 
 import json
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from planforge.precision.formats import FORMATS
+from planforge.steps.accuracy import TaskFacts
+from planforge.tasks.metric import Against
 
 Key = TypeVar("Key")
 
@@ -55,6 +58,16 @@ class Row:
     accuracy_data: str | None = None
     accuracy_samples: int | None = None
     accuracy_failures: str | None = None
+    accuracy_notes: str | None = None
+    task_metric: str | None = None
+    task_against: Against | None = None
+    task_value: float | None = None
+    task_reference: float | None = None
+    task_drop: float | None = None
+    task_drop_low: float | None = None
+    task_drop_high: float | None = None
+    task_samples: int | None = None
+    lost_boxes: float | None = None
     cosine: float | None = None
     snr_db: float | None = None
     top1_agreement: float | None = None
@@ -110,6 +123,23 @@ class Row:
     @property
     def name(self) -> str:
         return f"{self.model}/{self.variant} for {self.target}" if self.variant else f"{self.model} baseline"
+
+    @property
+    def task(self) -> TaskFacts | None:
+        """The task's columns, with their wording. An estimate's absent `value` and `reference` are NaN."""
+        if not (self.task_metric and self.task_against):
+            return None
+        low, high = self.task_drop_low, self.task_drop_high
+        return TaskFacts(
+            metric=self.task_metric,
+            against=self.task_against,
+            reference=math.nan if self.task_reference is None else self.task_reference,
+            value=math.nan if self.task_value is None else self.task_value,
+            drop=self.task_drop or 0,
+            interval=None if low is None or high is None else (low, high),
+            samples=self.task_samples or 0,
+            lost_boxes=self.lost_boxes,
+        )
 
     @property
     def layers(self) -> dict[str, float]:

@@ -1,10 +1,11 @@
 """Text, sizes and rows as people read them: on a terminal, on the page, in its plots and in Dagster."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from planforge.precision.formats import FORMATS
 from planforge.reports.row import Row
+from planforge.tasks.metric import ClassScore
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -54,6 +55,11 @@ def percent(share: float) -> str:
     return "<1%" if 0 < share < 0.005 else ">99%" if 0.995 <= share < 1 else f"{share:.0%}"
 
 
+def by_drop(classes: Iterable[ClassScore]) -> list[ClassScore]:
+    """Largest first. Of equal drops, the one with more labels says more."""
+    return sorted(classes, key=lambda each: (round(each.candidate - each.reference, 9), -each.support))
+
+
 def concerns(row: Row) -> Iterator[tuple[str, str]]:
     """What a reader should know before trusting a row: a word or two, and a sentence."""
     if row.regression:
@@ -63,6 +69,8 @@ def concerns(row: Row) -> Iterator[tuple[str, str]]:
         )
     if row.accuracy == "fail":
         yield "inaccurate", row.accuracy_failures or ""
+    if row.task_metric and row.accuracy_notes:
+        yield "note", row.accuracy_notes
     if row.slower_than_fp16:
         yield "slower than FP16", f"{row.asked_precision} is slower than the model's FP16 on this target"
     if row.unstable:

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import json
 import math
+import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, Dict, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, BinaryIO, Callable, Dict, Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -74,6 +76,19 @@ def write_samples(path: Path, feeds: Iterable[Mapping[str, NDArray[Any] | Pixels
 
 def read_samples(path: Path) -> Iterator[Feed]:
     """Yield each sample of a sample file. No two samples share memory."""
+    return _scan(path, _read_array)
+
+
+def count_samples(path: Path) -> int:
+    """How many samples a sample file holds, without reading their arrays. Damage is left for the reader."""
+    count = 0
+    with suppress(PlanforgeError):
+        for _ in _scan(path, _skip_array):
+            count += 1
+    return count
+
+
+def _scan(path: Path, read: Callable[[BinaryIO, dict[str, Any]], Any]) -> Iterator[dict[str, Any]]:
     with path.open("rb") as file:
         try:
             if file.readline(len(_FIRST_LINE)) != _FIRST_LINE:
@@ -81,7 +96,7 @@ def read_samples(path: Path) -> Iterator[Feed]:
             while (line := file.readline(_LONGEST_LINE)) != _LAST_LINE:
                 if not line.endswith(b"\n"):
                     raise ValueError("it ends early")
-                yield {header["name"]: _read_array(file, header) for header in json.loads(line)}
+                yield {header["name"]: read(file, header) for header in json.loads(line)}
         except (ValueError, TypeError, KeyError, MemoryError) as error:
             raise PlanforgeError(
                 f"{path} is not a whole sample file ({error}); run the step again"
@@ -96,6 +111,10 @@ def _entry(name: str, value: NDArray[Any] | Pixels) -> tuple[dict[str, Any], NDA
     if isinstance(value, Pixels):
         header["normalisation"] = asdict(value.normalisation)
     return header, array
+
+
+def _skip_array(file: BinaryIO, header: dict[str, Any]) -> None:
+    file.seek(math.prod(header["shape"]) * np.dtype(header["dtype"]).itemsize, os.SEEK_CUR)
 
 
 def _read_array(file: BinaryIO, header: dict[str, Any]) -> NDArray[Any]:

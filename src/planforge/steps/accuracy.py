@@ -24,7 +24,7 @@ from planforge.store.documents import typed
 from planforge.store.hashes import HashedFile
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
-from planforge.tasks.metric import Against
+from planforge.tasks.metric import Against, points
 from planforge.tasks.settings import TaskSettings
 from planforge.tasks.table import BY_METRIC, Task
 
@@ -52,9 +52,11 @@ class TaskFacts(BaseModel, frozen=True, defer_build=True):
     samples: int
     lost_boxes: float | None = None
     """The share of the FP32 model's confident boxes that the engine lacks."""
+    inferred: bool = False
+    """The model names no task, and this is top-1 accuracy on labels that were found all the same."""
 
     @classmethod
-    def of(cls, verdict: Verdict) -> Self | None:
+    def of(cls, verdict: Verdict, inferred: bool = False) -> Self | None:
         if not (found := verdict.task):
             return None
         return cls(
@@ -66,11 +68,40 @@ class TaskFacts(BaseModel, frozen=True, defer_build=True):
             interval=found.interval,
             samples=found.samples,
             lost_boxes=verdict.lost_boxes.share if verdict.lost_boxes else None,
+            inferred=inferred,
         )
 
     @property
     def title(self) -> str:
         return BY_METRIC[self.metric].title
+
+    @property
+    def is_estimate(self) -> bool:
+        return self.against == "reference"
+
+    @property
+    def headline(self) -> str:
+        """As in "mAP 29.7 (-0.53)", or "mAP drop 0.53 (estimate)"."""
+        if self.is_estimate:
+            return f"{self.title} drop {points(self.drop)} (estimate)"
+        change = points(-self.drop)
+        return f"{self.title} {points(self.value)} ({change if change.startswith('-') else '+' + change})"
+
+    @property
+    def drop_range(self) -> str | None:
+        return " to ".join(map(points, self.interval)) if self.interval else None
+
+    @property
+    def sample_count(self) -> str:
+        noun = BY_METRIC[self.metric].samples
+        return f"{self.samples:,} {noun.removesuffix('s') if self.samples == 1 else noun}"
+
+    @property
+    def evidence(self) -> str:
+        """What goes with the headline where there is room."""
+        interval = f"the drop's 95% interval is {self.drop_range} " if self.interval else ""
+        lost = "" if self.lost_boxes is None else f"; {self.lost_boxes:.1%} of confident boxes lost"
+        return f"{interval}on {self.sample_count}{lost}"
 
 
 class AccuracyFacts(CheckFacts, frozen=True):
@@ -98,6 +129,15 @@ class AccuracyFacts(CheckFacts, frozen=True):
         if self.task:
             return (BY_METRIC[self.task.metric], self.task.value) if self.task.against == "labels" else None
         return None if self.top1 is None else (BY_METRIC["top1"], self.top1)
+
+    @property
+    def named_task(self) -> TaskFacts | None:
+        """What leads wherever accuracy is shown. A model with no `task` shows decibels instead."""
+        return self.task if self.task and not self.task.inferred else None
+
+    @property
+    def outcome(self) -> str:
+        return f"{self.named_task.headline}, {self.verdict}" if self.named_task else super().outcome
 
     @property
     def summary(self) -> str:

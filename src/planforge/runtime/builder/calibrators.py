@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterator
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from planforge.runtime.cuda.driver import GpuResources
 from planforge.runtime.errors import InputError
 from planforge.runtime.inference.arrays import repeat_to
 from planforge.runtime.messages import Calibrate, Shape, TensorSpec
-from planforge.runtime.samples import Feed, read_samples
+from planforge.runtime.samples import Feed, count_samples, read_samples
 from planforge.runtime.tensorrt.header import version_number
 from planforge.runtime.tensorrt.logs import progress_monitor
 from planforge.runtime.tensorrt.tensors import show_shape
@@ -91,12 +91,12 @@ class CacheSource(_Source):
 
 class _SampleSource(_Source):
     def __init__(
-        self, parsed: ParsedNetwork, feeds: Iterable[Feed], shapes: dict[str, Shape], resources: GpuResources
+        self, parsed: ParsedNetwork, samples: Path, shapes: dict[str, Shape], resources: GpuResources
     ) -> None:
         self.result: bytes | None = None
         self.count = 0
         self._toolkit, self._gpu = parsed.toolkit, resources.gpu
-        self._feeds = iter(feeds)
+        self._feeds, self._total = _checked(parsed.inputs, samples), count_samples(samples)
         self._stream = resources.stream()
         self._arrays = {spec.name: np.empty(shapes[spec.name], spec.dtype) for spec in parsed.inputs}
         self._pointers = {name: resources.memory(array.nbytes) for name, array in self._arrays.items()}
@@ -110,8 +110,8 @@ class _SampleSource(_Source):
                 np.copyto(self._arrays[name], self._fill(feed[name], self._arrays[name].shape), "same_kind")
                 self._gpu.upload(self._pointers[name], self._arrays[name], self._stream)
             self._gpu.synchronize(self._stream)
+        self._toolkit.job.reporter.progress("Calibrating", self.count, self._total)
         self.count += 1
-        self._toolkit.job.reporter.progress("Calibrating", self.count, None)
         return [self._pointers[name] for name in names]
 
     def _fill(self, array: np.ndarray, shape: Shape) -> np.ndarray:
@@ -142,7 +142,7 @@ def calibrate(request: Calibrate, toolkit: Toolkit) -> Path:
     # Before fusion every tensor gets a range, so the cache also serves builds that fuse differently.
     parsed.config.set_quantization_flag(toolkit.trt.api.QuantizationFlag.CALIBRATE_BEFORE_FUSION)
     with GpuResources(toolkit.require_gpu("calibrate")) as resources:
-        source = _SampleSource(parsed, _checked(parsed.inputs, request.samples), shapes, resources)
+        source = _SampleSource(parsed, request.samples, shapes, resources)
         source.attach(parsed)
         _build_until_calibrated(parsed, source)
     if source.error:

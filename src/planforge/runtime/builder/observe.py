@@ -18,7 +18,7 @@ from planforge.runtime.cuda.driver import GpuResources, Grid
 from planforge.runtime.inference.arrays import Buffer
 from planforge.runtime.inference.engine import Engine
 from planforge.runtime.messages import Observe, Plan, Shape
-from planforge.runtime.samples import Feed, read_samples
+from planforge.runtime.samples import Feed, count_samples, read_samples
 from planforge.runtime.tensorrt.tensors import dtype_name
 from planforge.runtime.tensorrt.toolkit import Toolkit
 
@@ -50,17 +50,17 @@ def observe(request: Observe, toolkit: Toolkit) -> Path:
     plan = Plan(job.out / "observer.engine", request.network.plugins)
     build_observer(request, toolkit, plan.engine)
     totals: dict[str, Histogram] = defaultdict(Histogram)
-    done = 0
+    total = count_samples(request.samples)
     with GpuResources(gpu) as resources, closing(Engine(plan, job.device, max_graphs=0)) as engine:
         observer = _Observer(engine, resources)
-        for done, feed in enumerate(read_samples(request.samples), 1):
+        for done, feed in enumerate(read_samples(request.samples)):
+            job.reporter.progress("Calibrating", done, total)
             for name, histogram in observer.measure(feed).items():
                 totals[name] += histogram
-            job.reporter.progress("Calibrating", done, None)
     plan.engine.unlink()
-    job.reporter.progress("Calibrating", done, done)
+    job.reporter.progress("Calibrating", total, total)
     path = job.out / "statistics"
-    write_histograms(path, {name: totals[name] for name in request.tensors if name in totals}, done)
+    write_histograms(path, {name: totals[name] for name in request.tensors if name in totals}, total)
     return path
 
 

@@ -16,7 +16,7 @@ from planforge.runtime.inference.arrays import Array, Buffer, DeviceArray, IoTen
 from planforge.runtime.inference.contexts import ContextPool, ExecutionContext
 from planforge.runtime.inference.loaded_engine import LoadedEngine
 from planforge.runtime.messages import Infer, Plan, Shape
-from planforge.runtime.samples import Feed, read_samples, write_samples
+from planforge.runtime.samples import Feed, count_samples, read_samples, write_samples
 from planforge.runtime.tensorrt.compat import TensorRT
 from planforge.runtime.tensorrt.toolkit import Toolkit
 
@@ -223,8 +223,9 @@ def infer(request: Infer, toolkit: Toolkit) -> Path:
     with closing(Executor(toolkit.trt, gpu, request.plan, max_graphs=0)) as executor:
 
         def outputs() -> Iterator[Feed]:
+            total = count_samples(request.samples)
             for done, feed in enumerate(read_samples(request.samples)):
-                toolkit.job.reporter.progress("Running the engine", done, None)
+                toolkit.job.reporter.progress("Running the engine", done, total)
                 arrays = executor.call(executor.inputs.cast_floats(feed), None, copy=False)
                 yield dict(zip(executor.outputs.names, arrays))
 
