@@ -64,13 +64,17 @@ class _Search:
         # Tuning overfits, by 5 dB on a small set, so half of the samples are held out to judge it.
         self._tuning, self._trials = trials.halves() if tuning.can_tune(source) else (trials, trials)
         self._reporter = reporter
-        self._done = 0
+        self._done = self._total = 0
         spread = _SAMPLE_SPREAD_DB / math.sqrt(len(self._trials.feeds)) if source.plan().quantized else 0
         usual = _TASK_HEADROOM_DB if trials.evaluator else max(HEADROOM_DB, spread)
         self._headroom = usual if headroom is None else headroom
         self._few_samples = trials.estimate.samples(0.6, least=2, most=32)
+        self._range_trials = min(24, trials.estimate.trials(_RANGE_SECONDS, self._few_samples))
 
     def run(self, source: SourceModel) -> Converted:
+        plan = source.plan()
+        self._total = 5 + self._range_trials * tuning.can_tune(source)
+        self._total += sum(self._trial_counts(len(plan.quantized or plan.lowered))[1:])
         try:
             source, verdict = self._tuned(source)
             return source.convert() if self._is_enough(verdict) else self._lifted(source, verdict)
@@ -78,7 +82,8 @@ class _Search:
             self._reporter.progress(_TASK, self._done, self._done)
 
     def _judge(self, source: SourceModel, samples: int | None = None, on: Trials | None = None) -> Verdict:
-        self._reporter.progress(_TASK, self._done, None)
+        self._total = max(self._total, self._done + 1)
+        self._reporter.progress(_TASK, self._done, self._total)
         self._done += 1
         return (on or self._trials).judge(source, samples, "ranking" if samples else "search")
 
@@ -97,9 +102,10 @@ class _Search:
         if (equalised := tuning.with_equalised_channels(plain, feeds)) is not plain:
             source, verdict = self._better(source, verdict, tuning.with_rounded_weights(equalised, feeds))
         if not self._is_enough(verdict):
-            trials = min(24, self._trials.estimate.trials(_RANGE_SECONDS, self._few_samples))
             ranged = tuning.with_better_ranges(
-                source, lambda each: _budget_used(self._judge(each, self._few_samples, self._tuning)), trials
+                source,
+                lambda each: _budget_used(self._judge(each, self._few_samples, self._tuning)),
+                self._range_trials,
             )
             source, verdict = self._better(source, verdict, ranged)
         return source, verdict
@@ -135,8 +141,9 @@ class _Search:
         if not names:
             return ()
         self._reporter.log("info", f"{low.upper()} misses the accuracy budget; ranking {len(names)} nodes.")
-        estimate, shares = self._trials.estimate, source.costs.shares
-        samples = estimate.samples(_RANK_SECONDS / len(names) / 2, least=1, most=16)
+        shares = source.costs.shares
+        samples, to_rank, to_choose = self._trial_counts(len(names))
+        self._total = self._done + to_rank + to_choose
 
         def error_of(nodes: Names) -> float:
             others = (name for name in names if name not in nodes)
@@ -149,9 +156,18 @@ class _Search:
             nodes = (name for group in groups for name in group.nodes)
             return self._is_enough(self._judge(source.with_lifts(_lifts(nodes, high))))
 
-        ranked = rank(names, error_of, cost_of, max(16, estimate.trials(_RANK_SECONDS, samples)))
-        chosen = fewest_to_lift(ranked, passes, estimate.trials(_LIFT_SECONDS, len(self._trials.feeds)))
+        ranked = rank(names, error_of, cost_of, to_rank)
+        chosen = fewest_to_lift(ranked, passes, to_choose)
         return tuple(lift for group in chosen for lift in _lifts(group.nodes, high, _reason(group, low)))
+
+    def _trial_counts(self, nodes: int) -> tuple[int, int, int]:
+        """How many samples to rank so many nodes on, and the most trials for ranking and for choosing."""
+        estimate = self._trials.estimate
+        samples = estimate.samples(_RANK_SECONDS / nodes / 2, least=1, most=16)
+        to_rank = min(nodes, max(16, estimate.trials(_RANK_SECONDS, samples)))
+        bisections = math.ceil(math.log2(nodes))
+        to_choose = max(bisections + 2, estimate.trials(_LIFT_SECONDS, len(self._trials.feeds)))
+        return samples, to_rank, min(to_choose, bisections + nodes)
 
 
 def _budget_used(verdict: Verdict) -> float:
