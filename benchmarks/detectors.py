@@ -1,54 +1,85 @@
-"""A detector's FP32 mAP by planforge's label reader, decoder and evaluator, beside a plain script's.
+"""A detector in INT8 as a user would get it, from `init --labels` and `build`, beside a plain script's mAP.
 
-    python -m benchmarks.detectors HEAD MODEL.onnx PHOTOS LABELS.json WORK
+    python -m benchmarks.detectors MODEL.onnx PHOTOS LABELS.json CALIBRATION_PHOTOS WORK [--budget 0.005]
 
-Both sides read the same raw outputs, which are kept in WORK. It fails if they differ by over 0.1 point.
+It fails if the engine misses its budget or has under 70% of its multiply-adds in INT8, or if the FP32 mAP is
+more than 0.1 point from the plain script's. That script reads the heads yolov5, yolov8 and yolox.
 """
 
-import statistics
+import argparse
+import json
+import subprocess
 import sys
-import time
 from pathlib import Path
 
+import yaml
+
 from benchmarks import detectors_peer as peer
-from planforge.datasets import images
-from planforge.datasets.labels.coco import read_coco
-from planforge.datasets.sources import read_source
-from planforge.runtime.decoding.boxes import Thresholds
-from planforge.runtime.decoding.decoders import decode
-from planforge.runtime.decoding.heads import Detector, choose_head
-from planforge.runtime.decoding.placement import place
-from planforge.tasks.detect.coco import MAP_CONFIDENCE, Evaluation, Truth
+from planforge.planning.planner import Planner
+from planforge.planning.status import engine_statuses
+from planforge.project.loader import load_project
+from planforge.steps.convert import ConvertFacts
+from planforge.steps.engine import offer_timing_cache
+from planforge.store.manifest import Slot
+from planforge.store.store import Store
 
-MOST_DIFFERENCE = 0.001
+MOST_DIFFERENCE, LEAST_INT8 = 0.001, 0.7
+PLANFORGE = (sys.executable, "-m", "planforge")
 
 
-def mean_ap(head: str, model: Path, photos: Path, labels: Path, work: Path) -> float:
-    side, run = peer.cached_model(model, work)
-    size, files = (side, side), read_source(photos).files
-    resize = "letterbox_top_left" if head == "yolox" else "letterbox"
-    known = read_coco(labels, files).for_model(None)
-    truths, detections, seconds = [], [], []
-    for name in known.boxes:
-        photo = images.decode(files[name])
-        output = run(peer.letterboxed(photo, side, head)[0])
-        fit = choose_head(Detector({"output": output.shape}, size))
-        started = time.perf_counter()
-        [found] = decode(fit, {"output": output}, size, Thresholds(MAP_CONFIDENCE))
-        seconds.append(time.perf_counter() - started)
-        detections.append(place(resize, photo.shape[:2], size).to_photo(found))
-        truths.append(Truth.from_labels(known.in_pixels(name, photo.shape[:2])))
-    print(
-        f"{len(truths)} photos, head {fit.head}, median decoding {1000 * statistics.median(seconds):.1f} ms"
-    )
-    return Evaluation(truths, detections).mean_ap
+def initialised(model: Path, photos: Path, labels: Path, work: Path) -> dict:
+    """The model's section, with the task and the preprocessing that `init` finds."""
+    if not (file := work / "init" / "planforge.yaml").exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        init = ("init", model, "--images", photos, "--labels", labels)
+        subprocess.run([*PLANFORGE, *init], cwd=file.parent, check=True)
+    [section] = yaml.safe_load(file.read_text())["models"].values()
+    return {"onnx": str(model), "task": section["task"], "inputs": section["inputs"]}
+
+
+def write_project(work: Path, section: dict, datasets: dict, target: dict) -> Path:
+    parts = {name: {"dataset": name} for name in datasets}
+    content = {"targets": {"bench": target}, "datasets": datasets, "models": {"net": section | parts}}
+    (file := work / "planforge.yaml").write_text(json.dumps(content, default=str))
+    return file
 
 
 def main() -> int:
-    arguments = vars(peer.parse_arguments(__doc__))
-    theirs, ours = peer.mean_ap(**arguments), mean_ap(**arguments)
-    print(f"mAP50-95: planforge {100 * ours:.3f}, plain script {100 * theirs:.3f}")
-    return int(abs(ours - theirs) > MOST_DIFFERENCE)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    for name in ("model", "photos", "labels", "calibration", "work"):
+        parser.add_argument(name, type=lambda text: Path(text).absolute())
+    parser.add_argument("--budget", type=float, default=0.01, help="max_task_drop")
+    parser.add_argument("--target", type=yaml.safe_load, default={}, help="as in a project file")
+    parser.add_argument("--timing-cache", type=Path, help="to start from")
+    given = parser.parse_args()
+
+    section = initialised(given.model, given.photos, given.labels, given.work)
+    section["variants"] = {"int8": {"accuracy": {"max_task_drop": given.budget}}}
+    datasets = {
+        "calibration": given.calibration,
+        "validation": {"path": given.photos, "labels": given.labels},
+    }
+    project = load_project(write_project(given.work, section, datasets, given.target))
+    if given.timing_cache:
+        (store := Store(project.store)).create()
+        offer_timing_cache(store, Slot("engine", "net", "int8", "bench"), given.timing_cache.read_bytes())
+    subprocess.run([*PLANFORGE, "build", "--project", project.path], check=False)
+
+    [status] = engine_statuses(Planner(project))
+    task, share = status.accuracy.task, ConvertFacts.of(status.current["graph"]).shares.get("int8", 0)
+    low, high = (100 * each for each in task.interval)
+    print(
+        f"{given.model.name}, {status.accuracy.basis}: mAP {100 * task.reference:.2f} in FP32; it drops by "
+        f"{100 * task.drop:.2f} ({low:.2f} to {high:.2f}) of {100 * given.budget:g} allowed, {share:.0%} "
+        f"is in INT8, and {task.lost_boxes:.1%} of confident boxes are lost. "
+        f"The search took {status.current['graph'].seconds:.0f} s."
+    )
+    agrees = True
+    if (head := section["task"]["head"]) in peer.HEADS:
+        theirs = peer.mean_ap(head, given.model, given.photos, given.labels)
+        print(f"The plain script's FP32 mAP is {100 * theirs:.2f}.")
+        agrees = abs(task.reference - theirs) <= MOST_DIFFERENCE
+    return int(not (agrees and status.verdict == "pass" and share >= LEAST_INT8))
 
 
 if __name__ == "__main__":

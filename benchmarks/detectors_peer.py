@@ -1,15 +1,7 @@
-"""A detector's FP32 mAP by a plain script: ONNX Runtime, OpenCV and pycocotools, and nothing of planforge.
+"""A detector's FP32 mAP by a plain script: ONNX Runtime, OpenCV and pycocotools, and no planforge."""
 
-    python -m benchmarks.detectors_peer HEAD MODEL.onnx PHOTOS LABELS.json WORK
-
-HEAD is yolov5, yolov8 or yolox. The model's raw outputs are kept in WORK, so it runs once on each photo.
-"""
-
-import argparse
 import contextlib
-import hashlib
 import io
-from collections.abc import Callable
 from pathlib import Path
 
 import cv2
@@ -18,24 +10,8 @@ import onnxruntime
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+HEADS = ("yolov5", "yolov8", "yolox")
 CONFIDENCE, IOU, MAX_BOXES = 0.001, 0.6, 300
-
-
-def cached_model(path: Path, work: Path) -> tuple[int, Callable[[np.ndarray], np.ndarray]]:
-    """The side of a model's square input, and a function that runs it unless WORK has the answer."""
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    source = session.get_inputs()[0]
-    folder = work / hashlib.sha256(path.read_bytes()).hexdigest()[:16]
-    folder.mkdir(parents=True, exist_ok=True)
-
-    def run(pixels: np.ndarray) -> np.ndarray:
-        file = folder / f"{hashlib.sha256(pixels.tobytes()).hexdigest()[:16]}.npy"
-        if not file.exists():
-            np.save(folder / "partial.npy", session.run(None, {source.name: pixels})[0])
-            (folder / "partial.npy").rename(file)
-        return np.load(file)
-
-    return source.shape[-1], run
 
 
 def letterboxed(photo: np.ndarray, side: int, head: str) -> tuple[np.ndarray, float, int, int]:
@@ -70,15 +46,17 @@ def suppressed(boxes: np.ndarray, scores: np.ndarray) -> list[tuple[float, int, 
     return sorted(kept, reverse=True)[:MAX_BOXES]
 
 
-def mean_ap(head: str, model: Path, photos: Path, labels: Path, work: Path) -> float:
-    side, run = cached_model(model, work)
+def mean_ap(head: str, model: Path, photos: Path, labels: Path) -> float:
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    [source] = session.get_inputs()
+    side = source.shape[-1]
     with contextlib.redirect_stdout(io.StringIO()):
         truth = COCO(labels)
         categories, results = sorted(truth.getCatIds()), []
         for image in truth.dataset["images"]:
             photo = cv2.imread(str(photos / image["file_name"]))
             pixels, zoom, left, top = letterboxed(photo, side, head)
-            boxes, scores = boxes_and_scores(run(pixels)[0], side, head)
+            boxes, scores = boxes_and_scores(session.run(None, {source.name: pixels})[0][0], side, head)
             for score, anchor, label in suppressed(boxes, scores):
                 corner = boxes[anchor, :2] - (left, top)
                 first, last = np.clip(
@@ -91,15 +69,3 @@ def mean_ap(head: str, model: Path, photos: Path, labels: Path, work: Path) -> f
         evaluation.accumulate()
         evaluation.summarize()
     return float(evaluation.stats[0])
-
-
-def parse_arguments(description: str) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("head", choices=["yolov5", "yolov8", "yolox"])
-    for name in ("model", "photos", "labels", "work"):
-        parser.add_argument(name, type=Path)
-    return parser.parse_args()
-
-
-if __name__ == "__main__":
-    print(f"mAP50-95: {100 * mean_ap(**vars(parse_arguments(__doc__))):.2f}")
