@@ -170,10 +170,10 @@ def test_boxes_that_differ_are_marked_and_no_label_covers_another():
     lost = [NamedBox("dog", score, (10, 30, 60, 80)) for score in (0.3, 0.5, 0.4)]
     reference, candidate = overlays(WorstPhoto("a.jpg", (100, 200), 3, 0, (shared, *lost), (moved,)), 2)
     assert [(each.label, each.alone, each.crowded) for each in reference] == [
-        ("dog 0.50", True, False),
-        ("dog 0.40", True, False),
-        ("dog 0.30", True, False),
-        ("cat 0.90", False, True),
+        ("dog: 0.50", True, False),
+        ("dog: 0.40", True, False),
+        ("dog: 0.30", True, False),
+        ("cat: 0.90", False, True),
     ]
     assert len({each.label_at for each in reference[:3]}) == 3
     assert [(each.corners, each.alone) for each in candidate] == [((24, 60, 120, 164), False)]

@@ -9,7 +9,7 @@ from planforge.tasks.metric import NamedBox, WorstPhoto
 Corners = tuple[float, ...]
 
 _SAME_OBJECT_IOU = 0.5
-_LETTER_WIDTH, _LINE_HEIGHT = 8.5, 16  # about, in report.css's font
+_LETTER_WIDTH, _LINE_HEIGHT = 9, 16  # about, in report.css's font
 _LONGEST_NAME = 24
 
 
@@ -43,7 +43,7 @@ def _laid_out(
     drawn, taken = [], list[Corners]()
     for at, box in sorted(enumerate(boxes), key=lambda item: (item[0] in paired, -item[1].score)):
         x1, y1, _, y2 = corners = tuple(round(scale * corner, 1) for corner in box.corners)
-        label = f"{elided(one_line(box.name), _LONGEST_NAME)} {box.score:.2f}"
+        label = f"{elided(one_line(box.name), _LONGEST_NAME)}: {box.score:.2f}"
         left = max(min(x1, room[0] - _LETTER_WIDTH * len(label)), 0)
         # Above the box, inside it, or below it.
         tops = [min(max(top, 0), room[1] - _LINE_HEIGHT) for top in (y1 - _LINE_HEIGHT, y1, y2)]

@@ -153,7 +153,7 @@ def _scatter(axes: Axes, rows: Sequence[Row], cost: Measure) -> None:
         name = _label(
             f"{row.model}/{row.variant}" if len(by_model) > 1 or row.task_metric else f"{row.variant}"
         )
-        offset, side = ((7, 5), "left") if row.task_metric else ((0, 8), "center")  # clear of the whisker
+        offset, side = ((7, -10), "left") if row.task_metric else ((0, 8), "center")  # clear of the whisker
         axes.annotate(name, (x, y), xytext=offset, textcoords="offset points", ha=side, fontsize=8)
     axes.margins(0.15)
     _scale(axes, "x", [cost.of(row) for row in rows])
