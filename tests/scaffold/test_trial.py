@@ -43,10 +43,10 @@ def colour_classifier(names=()):
     return model
 
 
-def write_colours(folders):
-    for channel, folder in zip((2, 1, 0), folders, strict=True):
+def write_colours(folders, counts=(8, 8, 8)):
+    for channel, folder, count in zip((2, 1, 0), folders, counts, strict=True):
         Path("photos", folder).mkdir(parents=True)
-        for index in range(8):
+        for index in range(count):
             cv2.imwrite(
                 f"photos/{folder}/{index}.png", np.tile(np.eye(3, dtype=np.uint8)[channel] * 200, (8, 8, 1))
             )
@@ -129,6 +129,14 @@ def test_class_folders_need_no_flag(init):
     written = init(colour_classifier(), "--images", "photos")
     assert (written.net.task.type, written.net.task.classes) == ("classify", ("1: red", "2 no", "3"))
     assert written.image == ImageSettings(color="bgr")
+
+
+@pytest.mark.parametrize(("green", "color"), [(20, "rgb"), (60, "bgr")])
+def test_a_narrow_lead_changes_the_colour_order_only_on_many_photos(init, green, color):
+    write_colours(CLASSES, (2, green, 2))
+    written = init(colour_classifier(CLASSES), "--images", "photos")
+    assert written.image.color == color
+    assert ("narrowly" if color == "bgr" else "ASSUMED") in written.line("color")
 
 
 def test_class_folders_follow_the_order_of_the_models_names(init):

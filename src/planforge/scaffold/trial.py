@@ -29,6 +29,8 @@ _ENOUGH = 2
 _CLASSIFIER_PHOTOS = 4  # times as many: a photo is only right or wrong
 _LEAST_GAIN = 0.02
 _STANDARD_ERRORS = 2.5
+_MANY_PHOTOS = 32
+"""On so many, the least gain alone decides a colour order or a scale, since only one of them can be right."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class Trial:
         scorer, alive = self.scorer, list(candidates)
         usual = candidates[0] if keeps_first else None
         reached: dict[Candidate, int] = {}
+        is_strict = aspect == "resize"  # models are trained on several, and which wins is mostly chance
         for at, (count, part) in enumerate(_ROUNDS):
             photos = min(count * self._times, len(scorer.photos))
             scorer.run(alive, photos, f"trying each {aspect} on {photos} photos")
@@ -104,20 +107,22 @@ class Trial:
                 continue
             alive = [each for each in readable if scores[each] >= part * scores[leader] or each == usual]
             if at >= _ENOUGH or is_last:
-                alive = self._contenders(alive, scores, usual, photos)
+                alive = self._contenders(alive, scores, photos, _LEAST_GAIN if is_strict else 0)
             if is_last or (at >= _ENOUGH and len(alive) == 1):
                 break
-        winner = usual if usual and usual in alive else max(alive, key=scores.__getitem__)
+        winner = max(alive, key=scores.__getitem__)
+        if usual and usual in alive:
+            is_beaten = photos >= _MANY_PHOTOS and scores[winner] >= scores[usual] + _LEAST_GAIN
+            winner = winner if is_beaten and not is_strict else usual
         self._record(aspect, reached, winner, chosen=True)
         return winner
 
     def _contenders(
-        self, alive: list[Candidate], scores: dict[Candidate, float], usual: Candidate | None, photos: int
+        self, alive: list[Candidate], scores: dict[Candidate, float], photos: int, gain: float
     ) -> list[Candidate]:
-        """Those that the leader does not clearly beat, and that may yet clearly beat the first of them."""
+        """Those that the leader does not clearly beat, and that are `gain` ahead of the first of them."""
         leader = max(alive, key=scores.__getitem__)
         first, *others = (each for each in alive if not self._beats(leader, each, photos))
-        gain = _LEAST_GAIN if first == usual else 0
         return [first, *(each for each in others if scores[each] > scores[first] + gain)]
 
     def _beats(self, one: Candidate, other: Candidate, photos: int) -> bool:
