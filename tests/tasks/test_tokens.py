@@ -147,7 +147,7 @@ def test_a_build_scores_the_sentences_that_it_held_out(project):
     for name in ("tokenizer.json", "valid.conll"):
         before = (project.path / name).read_text()
         (project.path / name).write_text(before + "\n")
-        assert project.states() == {"ner/fp16/here": "stale"}
+        assert project.statuses()["ner/fp16/here"].reasons == ["dataset text: 6 sentences changed"]
         (project.path / name).write_text(before)
         assert project.states() == {"ner/fp16/here": "fresh"}
 

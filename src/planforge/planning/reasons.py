@@ -88,7 +88,8 @@ def _changed_samples(old: Listing | None, selection: Selection) -> Iterator[str]
             for name in sorted(before.keys() | after.keys())
             if before.get(name) != after.get(name)
         )
-        told = [f"{count} file{'s' * (count != 1)} {what}" for what, count in counts.items()]
+        unit = "sentence" if selection.is_text else "file"
+        told = [f"{count} {unit}{'s' * (count != 1)} {what}" for what, count in counts.items()]
         told += ["its labels changed"] * (old.get("labels") != selection.listing.get("labels"))
         yield f"dataset {selection.dataset}: {', '.join(told)}"
 
