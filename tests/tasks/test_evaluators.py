@@ -11,7 +11,7 @@ from planforge.datasets.settings import ImageSettings
 from planforge.runtime.decoding.boxes import Detections
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import ShapeRange
-from planforge.tasks.detect.estimate import estimated_map
+from planforge.tasks.detect.estimate import Moves, estimated_map
 from planforge.tasks.evaluator import Comparison, TaskSetup
 from planforge.tasks.settings import TaskSettings
 from tests.support.docs import blocks
@@ -70,7 +70,8 @@ def estimate(*candidate):
     """Against one box with a score of 0.8."""
     rows = np.reshape(candidate, (-1, 6))
     reference = Detections.of([0, 0, 100, 100], [0.8], [1])
-    return estimated_map([reference], [Detections.of(rows[:, :4], rows[:, 4], rows[:, 5])], "mAP", False)
+    sides = (reference, Detections.of(rows[:, :4], rows[:, 4], rows[:, 5]))
+    return estimated_map([Moves.of(sides, sides)], "mAP", False)
 
 
 def test_the_estimate_grows_with_the_square_of_a_move():
@@ -86,6 +87,17 @@ def test_a_box_that_is_gone_renamed_or_far_away_is_lost_in_full(boxes):
 
 def test_an_invented_box_counts_too():
     assert estimate([0, 0, 100, 100, 0.8, 1], [200, 0, 300, 100, 0.5, 1]).drop > 0.1
+
+
+def test_it_costs_next_to_nothing_when_nms_keeps_the_other_of_two_equal_boxes():
+    rows = np.zeros((2, 1, 5, 84), np.float32)
+    rows[..., :2] = np.transpose([[32, 32, 40, 40, 0.8], [36, 32, 40, 40, 0.8]])
+    rows[0, 0, 4, 0] = rows[1, 0, 4, 1] = 0.801
+    evaluator = evaluator_of([fixed("images", 1, 3, 64, 64)], type="detect")
+    feed = {"images": np.zeros((1, 3, 64, 64))}
+    [photo] = evaluator.read(Comparison(feed, {"out": rows[0]}, {"out": rows[1]}, (PHOTO,)))
+    assert photo.reference.boxes.tolist() != photo.candidate.boxes.tolist()
+    assert evaluator.distortion([photo]) < 1e-5
 
 
 def classified(rows, task=(), **gates):

@@ -109,11 +109,12 @@ class TaskJudge:
                 why = "these labels cannot show one" if measured else f"the {task.samples} have no labels"
                 yield f"the drop in {task.title} is an estimate from the FP32 model's scores, since {why}"
             low, high = metric.interval or (metric.drop, metric.drop)
-            if low <= limit < high or metric.samples < _FEWEST_SAMPLES:
+            # So few samples often agree by luck, and then give no interval worth the name.
+            if low <= limit < high or (metric.samples < _FEWEST_SAMPLES and high <= limit):
+                interval = f": its 95% interval is {points(low)} to {points(high)}" * (high > limit)
                 yield (
                     f"{metric.samples} {task.samples} are too few to tell whether the drop is within "
-                    f"{points(limit)} points: its 95% interval is {points(low)} to {points(high)}. "
-                    "Validate on more"
+                    f"{points(limit)} points{interval}. Validate on more"
                 )
 
 

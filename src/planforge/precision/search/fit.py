@@ -68,12 +68,13 @@ class _Search:
         spread = _SAMPLE_SPREAD_DB / math.sqrt(len(self._trials.feeds)) if source.plan().quantized else 0
         usual = _TASK_HEADROOM_DB if trials.evaluator else max(HEADROOM_DB, spread)
         self._headroom = usual if headroom is None else headroom
-        self._few_samples = trials.estimate.samples(0.6, least=2, most=32)
+        self._fewest = 8 if trials.evaluator else 1
+        self._few_samples = trials.estimate.samples(0.6, least=max(2, self._fewest), most=32)
         self._range_trials = min(24, trials.estimate.trials(_RANGE_SECONDS, self._few_samples))
 
     def run(self, source: SourceModel) -> Converted:
         plan = source.plan()
-        self._total = 5 + self._range_trials * tuning.can_tune(source)
+        self._total = 6 + self._range_trials * tuning.can_tune(source)
         self._total += sum(self._trial_counts(len(plan.quantized or plan.lowered))[1:])
         try:
             source, verdict = self._tuned(source)
@@ -99,7 +100,13 @@ class _Search:
         verdict = self._judge(source)
         if self._is_enough(verdict):
             return source, verdict
-        if (equalised := tuning.with_equalised_channels(plain, feeds)) is not plain:
+        if self._trials.evaluator:
+            source, verdict = self._better(source, verdict, tuning.with_unclipped_ranges(source))
+            plain = replace(source, rounded={})
+        if (
+            not self._is_enough(verdict)
+            and (equalised := tuning.with_equalised_channels(plain, feeds)) is not plain
+        ):
             source, verdict = self._better(source, verdict, tuning.with_rounded_weights(equalised, feeds))
         if not self._is_enough(verdict):
             ranged = tuning.with_better_ranges(
@@ -163,7 +170,7 @@ class _Search:
     def _trial_counts(self, nodes: int) -> tuple[int, int, int]:
         """How many samples to rank so many nodes on, and the most trials for ranking and for choosing."""
         estimate = self._trials.estimate
-        samples = estimate.samples(_RANK_SECONDS / nodes / 2, least=1, most=16)
+        samples = estimate.samples(_RANK_SECONDS / nodes / 2, least=self._fewest, most=16)
         to_rank = min(nodes, max(16, estimate.trials(_RANK_SECONDS, samples)))
         bisections = math.ceil(math.log2(nodes))
         to_choose = max(bisections + 2, estimate.trials(_LIFT_SECONDS, len(self._trials.feeds)))

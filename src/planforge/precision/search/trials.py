@@ -25,6 +25,8 @@ from planforge.tasks.evaluator import Comparison, Evaluator
 _MOST_SAMPLES = 128
 _MOST_READ = 1024
 _SAMPLE_BYTES = 512 << 20
+# A task's errors lie in the few objects of each sample, not in all of its values, so it takes more samples.
+_LEAST_FOR_A_TASK, _TASK_PATIENCE = 64, 2
 _ACTIVATIONS = 1 << 30
 
 SomeGates = TypeVar("SomeGates", bound=Gates)
@@ -38,10 +40,11 @@ class TimeEstimate:
     per_sample: float
 
     @classmethod
-    def of(cls, costs: Costs) -> "TimeEstimate":
+    def of(cls, costs: Costs, patience: int = 1) -> "TimeEstimate":
+        """With `patience`, so many times as much work counts as a second."""
         return cls(
-            max(0.2, costs.nodes * 8e-4) + costs.weights / 3e7,
-            max(1e-3, costs.nodes * 2e-6) + costs.multiply_adds / 6e10 + costs.activations / 5e8,
+            (max(0.2, costs.nodes * 8e-4) + costs.weights / 3e7) / patience,
+            (max(1e-3, costs.nodes * 2e-6) + costs.multiply_adds / 6e10 + costs.activations / 5e8) / patience,
         )
 
     def samples(self, seconds: float, least: int, most: int) -> int:
@@ -61,7 +64,8 @@ class Trials:
         feeds: Iterable[Feed],
         evaluator: Evaluator[Any] | None = None,
     ) -> None:
-        self.estimate = TimeEstimate.of(source.costs)
+        patience = _TASK_PATIENCE if evaluator else 1
+        self.estimate = TimeEstimate.of(source.costs, patience)
         outputs = {name: _with_top1_headroom(gates) for name, gates in accuracy.outputs.items()}
         accuracy = _with_top1_headroom(accuracy).model_copy(update={"outputs": outputs})
         gates = source.recipe.format.gates
@@ -70,7 +74,7 @@ class Trials:
         self._unordered = reorderable_outputs(source.model)
         self._cases: list[tuple[Feed, Feed, FeedSamples]] = []
         session = Session(source.model, optimise=not source.prequantized)
-        wanted = self.estimate.samples(5, least=32 if evaluator else 8, most=_MOST_SAMPLES)
+        wanted = self.estimate.samples(5, least=_LEAST_FOR_A_TASK if evaluator else 8, most=_MOST_SAMPLES)
         available = min(len(feeds), _MOST_READ) if isinstance(feeds, Sized) else 0
         labelled = feeds.with_samples() if isinstance(feeds, Loader) else zip(feeds, repeat(()))
         for index, (feed, label) in enumerate(islice(labelled, _MOST_READ)):
@@ -78,7 +82,7 @@ class Trials:
                 reference = session.run(feed)
                 self._cases.append((feed, reference, label))
                 size = sum(array.nbytes for array in (*feed.values(), *reference.values()))
-                wanted = max(1, min(wanted, _SAMPLE_BYTES // max(size, 1)))
+                wanted = max(1, min(wanted, patience * _SAMPLE_BYTES // max(size, 1)))
             if len(self._cases) >= wanted:
                 break
         if not self._cases:

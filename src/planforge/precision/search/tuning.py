@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from planforge.calibration.cache import usable
 from planforge.calibration.collect import collect
 from planforge.calibration.cpu import StagedModel
 from planforge.calibration.statistics import choose_ranges
@@ -39,6 +40,13 @@ def with_rounded_weights(source: SourceModel, feeds: Sequence[Feed]) -> SourceMo
         for rounder in readers[name]:
             rounder.add(tensor)
     return replace(source, rounded={name: each.rounded(source.scaling) for name, each in rounders.items()})
+
+
+def with_unclipped_ranges(source: SourceModel) -> SourceModel:
+    """Histograms take a detector's greatest activations for outliers, but they are its confident boxes."""
+    ranges, observed = source.recipe.ranges or {}, source.recipe.observed or {}
+    widest = {name: observed[name] if usable(observed.get(name)) else own for name, own in ranges.items()}
+    return replace(source, recipe=replace(source.recipe, ranges=widest))
 
 
 def with_equalised_channels(source: SourceModel, feeds: Sequence[Feed]) -> SourceModel:

@@ -57,7 +57,7 @@ def select(candidates: Detections, thresholds: Thresholds, nms: bool) -> Detecti
         valid = np.sort(valid[np.argpartition(-scores[valid], most)[:most]])
     valid = valid[np.isfinite(candidates.boxes[valid]).all(axis=1)]
     ranked = candidates.take(valid[np.argsort(-scores[valid], kind="stable")])
-    kept = _survivors(ranked, thresholds) if nms else np.arange(len(ranked))
+    kept = _survivors(ranked, thresholds) if nms and thresholds.iou < 1 else np.arange(len(ranked))
     return ranked.take(kept[: thresholds.max_boxes])
 
 

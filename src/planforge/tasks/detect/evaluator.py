@@ -17,7 +17,7 @@ from planforge.runtime.decoding.heads import Size
 from planforge.runtime.decoding.placement import place
 from planforge.tasks.detect import coco
 from planforge.tasks.detect.coco import MAP_CONFIDENCE, Evaluation, Truth
-from planforge.tasks.detect.estimate import estimated_map
+from planforge.tasks.detect.estimate import BEFORE_NMS, Moves, estimated_map
 from planforge.tasks.detect.reader import FunctionReader, HeadReader, reader_for
 from planforge.tasks.evaluator import Comparison, Evaluator, TaskSetup
 from planforge.tasks.metric import ClassScore, LostBoxes, NamedBox, TaskMetric, WorstPhoto
@@ -34,6 +34,7 @@ class Photo:
     truth: Truth | None
     reference: Detections
     candidate: Detections
+    moves: Moves
 
 
 class Detection(Evaluator[Photo]):
@@ -51,15 +52,18 @@ class Detection(Evaluator[Photo]):
             setup.settings, setup.inputs, self._picture, comparison.reference, size, setup.metadata
         )
         self.outputs = self._reader.outputs
-        sides = (
-            self._reader.boxes(comparison.inputs, side, size, self._thresholds)
+        sides = [
+            self._reader.boxes(comparison.inputs, side, size, thresholds)
+            for thresholds in (self._thresholds, BEFORE_NMS)
             for side in (comparison.reference, comparison.candidate)
-        )
+        ]
         photos = []
         for sample, *found in zip(comparison.samples, *sides, strict=False):
             if sample:
                 placed = place(image.resize, own := sample.size or size, size, image.crop_fraction)
-                photos.append(Photo(sample.name, own, self._truth(sample), *map(placed.to_photo, found)))
+                reference, candidate, *before_nms = map(placed.to_photo, found)
+                moves = Moves.of((reference, candidate), before_nms)
+                photos.append(Photo(sample.name, own, self._truth(sample), reference, candidate, moves))
         return photos
 
     def label_of(self, sample: Sample) -> np.ndarray | None:
@@ -84,7 +88,7 @@ class Detection(Evaluator[Photo]):
         return replace(metric, interval=interval, by_class=by_class, worst=self._worst(photos, truths))
 
     def estimated(self, records: Sequence[Photo], explain: bool) -> TaskMetric | None:
-        metric = estimated_map(*_sides(records), self.task.title, explain)
+        metric = estimated_map([photo.moves for photo in records], self.task.title, explain)
         if not (metric and explain):
             return metric
         confidence = self.setup.settings.confidence
