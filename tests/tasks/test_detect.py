@@ -7,6 +7,7 @@ import pytest
 from planforge.steps.accuracy import verdict_of
 from tests.support import detectors
 from tests.support.detectors import detector_project, square_detector
+from tests.support.gpus import gpu_target  # noqa: F401
 
 ENGINE = "net/fp16/desktop"
 DECODE = """
@@ -208,3 +209,10 @@ class Objects:
     assert failure == "output0: checks.py:Objects scored 36, below 37"
     del project.content["datasets"]["val"]["labels"]
     assert "asks for `labels`, but no sample has any" in built(project)["accuracy"]["failures"][0]
+
+
+def test_a_gpu_measures_map_in_parts(gpu_target, project, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("planforge.steps.run.comparisons._FEEDS_AT_ONCE", 5)
+    project.content["targets"]["desktop"] = dict(gpu_target.section)
+    accuracy = built(project)["accuracy"]
+    assert (accuracy["basis"], accuracy["task"]["value"], accuracy["task"]["samples"]) == ("measured", 1, 12)
