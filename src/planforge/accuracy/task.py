@@ -1,7 +1,7 @@
 """Holding a task's metric to its gates."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -65,15 +65,14 @@ class TaskJudge:
         return TaskFindings(measured or gated, checks, notes, problem, lost)
 
     def _steering(self, limit: float) -> list[Check]:
-        """On a search's few samples a labelled drop is mostly chance, so only its certain part counts."""
+        """A search has few samples, so the estimate counts at its worst, and labels only where certain."""
         evaluator, records, most_lost = self.evaluator, self._records, self._settings.max_lost_boxes
         if self._purpose == "ranking" and records:
             return [Check(_margin(limit, evaluator.distortion(records)), "", "noise")]
-        estimated, measured = evaluator.estimated(records, False), evaluator.measured(records, True)
-        checks = [check_drop(estimated, limit) if estimated else broken(self._why_unscored())]
-        if measured and measured.interval:
-            certain = replace(measured, candidate=measured.reference - measured.interval[0])
-            checks.append(check_drop(certain, limit))
+        estimated, measured = evaluator.estimated(records, True), evaluator.measured(records, True)
+        checks = [check_drop(_at(max, estimated), limit) if estimated else broken(self._why_unscored())]
+        if measured:
+            checks.append(check_drop(_at(min, measured), limit))
         lost = None if most_lost is None else evaluator.lost_boxes(records)
         return [*checks, *check_lost_boxes(lost, most_lost), *self._check_top1(measured)]
 
@@ -149,6 +148,11 @@ def check_lost_boxes(boxes: LostBoxes | None, limit: float | None) -> list[Check
     )
     # The count of lost boxes grows with the error itself, not with its square.
     return [Check(2 * _margin(limit, boxes.share), failure, "error")]
+
+
+def _at(end: Callable[[Iterable[float]], float], metric: TaskMetric) -> TaskMetric:
+    """With its drop at one end of its interval."""
+    return replace(metric, candidate=metric.reference - end(metric.interval or [metric.drop]))
 
 
 def _margin(limit: float, drop: float) -> float:
