@@ -81,7 +81,7 @@ def _engine(store: Store, manifest: Manifest) -> Metadata:
 
 
 def _task(store: Store, manifest: Manifest) -> Metadata:
-    if not (task := AccuracyFacts.of(manifest).named_task):
+    if not (task := AccuracyFacts.of(manifest).task):
         return {}
     metric = verdict_of(store, manifest).task
     classes = class_rows(metric.by_class if metric else ())

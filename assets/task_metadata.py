@@ -23,7 +23,7 @@ def check_description(step: Step, asset: Asset) -> str:
 def result_description(check: Manifest) -> str | None:
     """The UI reads it as Markdown."""
     facts = AccuracyFacts.of(check) if check.slot.kind == AccuracyStep.kind else None
-    if not (facts and (task := facts.named_task)):
+    if not (facts and (task := facts.task)):
         failures = "; ".join(CheckFacts.of(check).failures)
         return _literal(failures) if failures else None
     return "\n".join(

@@ -214,7 +214,7 @@ def test_a_labelled_model_with_no_task_still_shows_decibels(tmp_path):
     folder.save()
     folder.build()
     facts = folder.statuses()["net/fp32/desktop"].accuracy
-    assert facts.task.metric == "top1"
+    assert (facts.task, facts.top1 is None) == (None, False)
     assert (facts.outcome, result_description(check_of(folder, "net/fp32/desktop"))) == ("pass", None)
     for shown in (folder.run("status").stdout, page_of(folder)):
         assert "SNR" in shown

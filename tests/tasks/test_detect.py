@@ -85,7 +85,7 @@ def test_a_batch_that_is_filled_up_counts_each_photo_once(tmp_path):
 
 
 def test_a_large_set_is_compared_in_parts(project, monkeypatch):
-    monkeypatch.setattr("planforge.steps.run.comparisons._FEEDS_AT_ONCE", 5)
+    monkeypatch.setattr("planforge.steps.run.comparisons.FEEDS_AT_ONCE", 5)
     task = built(project)["accuracy"]["task"]
     assert (task["value"], task["samples"]) == (1, 12)
 
@@ -212,7 +212,7 @@ class Objects:
 
 
 def test_a_gpu_measures_map_in_parts(gpu_target, project, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("planforge.steps.run.comparisons._FEEDS_AT_ONCE", 5)
+    monkeypatch.setattr("planforge.steps.run.comparisons.FEEDS_AT_ONCE", 5)
     project.content["targets"]["desktop"] = dict(gpu_target.section)
     accuracy = built(project)["accuracy"]
     assert (accuracy["basis"], accuracy["task"]["value"], accuracy["task"]["samples"]) == ("measured", 1, 12)

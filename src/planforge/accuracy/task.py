@@ -48,7 +48,7 @@ class TaskJudge:
         evaluator, records, limit = self.evaluator, self._records, self._settings.max_task_drop
         problem = evaluator.label_problem(records)
         if not self._is_named or limit is None:
-            measured = evaluator.measured(records, explain=self._purpose == "verdict")
+            measured = evaluator.measured(records, explain=False)
             return TaskFindings(measured, self._check_top1(measured), label_problem=problem)
         if self._purpose != "verdict":
             return TaskFindings(None, self._steering(limit))

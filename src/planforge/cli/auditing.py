@@ -183,8 +183,8 @@ def _lineage_rows(known: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
         check = AccuracyFacts.model_validate(known["accuracy"])
         cosine = f"cosine {check.cosine:.4f}" if check.cosine else None
         yield "accuracy", _listed([check.outcome, check.basis, f"{check.data} data", cosine])
-        if check.named_task:
-            yield "", check.named_task.evidence
+        if check.task:
+            yield "", check.task.evidence
             yield from (("note", note) for note in check.notes)
     if known["latency"]:
         timings = BenchmarkFacts.model_validate(known["latency"]).measurements

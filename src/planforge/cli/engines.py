@@ -85,7 +85,7 @@ def _print_devices(statuses: Sequence[EngineStatus]) -> None:
 def _row(store: Store, status: EngineStatus, state: str) -> list[object]:
     spec, engine, accuracy = status.spec, status.engine, status.accuracy
     graph, timing = _graph_of(store, status), status.timing
-    task = accuracy.named_task if accuracy else None
+    task = accuracy.task if accuracy else None
     return [
         *(spec.model, spec.variant, spec.target, state),
         graph and ConvertFacts.of(graph).precision,
@@ -106,7 +106,7 @@ def _task_cells(task: TaskFacts | None) -> list[str | None]:
 
 
 def _remarks(accuracy: AccuracyFacts | None) -> list[str]:
-    return [*accuracy.failures, *(accuracy.notes if accuracy.named_task else ())] if accuracy else []
+    return [*accuracy.failures, *(accuracy.notes if accuracy.task else ())] if accuracy else []
 
 
 def _graph_of(store: Store, status: EngineStatus) -> Manifest | None:

@@ -83,7 +83,7 @@ def _accuracy(facts: AccuracyFacts) -> Columns:
         "accuracy_failures": "; ".join(facts.failures) or None,
         **facts.model_dump(include={"cosine", "snr_db", "top1_agreement", "top1", "top1_drop"}),
         "accuracy_notes": "\n".join(map(one_line, facts.notes)) or None,
-        **(_task(facts.named_task) if facts.named_task else {}),
+        **(_task(facts.task) if facts.task else {}),
     }
 
 

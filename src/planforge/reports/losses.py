@@ -64,11 +64,11 @@ class LossReader:
     def read(self, model: str, name: str, check: Manifest) -> Losses | None:
         """None for a model with no task. Raises DamagedRecordError."""
         facts = AccuracyFacts.of(check)
-        if not (facts.named_task and (metric := verdict_of(self._planner.store, check).task)):
+        if not (facts.task and (metric := verdict_of(self._planner.store, check).task)):
             return None
         digests = self._digests(check) if metric.worst else {}
         drawings = [self._drawing(model, photo, digests.get(photo.sample)) for photo in metric.worst]
-        return Losses(name, facts.named_task, facts.notes, by_drop(metric.by_class), drawings)
+        return Losses(name, facts.task, facts.notes, by_drop(metric.by_class), drawings)
 
     def _digests(self, check: Manifest) -> dict[str, str]:
         """Of the photos that were judged, by name. A sample with a file for each input has no one photo."""

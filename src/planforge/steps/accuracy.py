@@ -52,11 +52,9 @@ class TaskFacts(BaseModel, frozen=True, defer_build=True):
     samples: int
     lost_boxes: float | None = None
     """The share of the FP32 model's confident boxes that the engine lacks."""
-    inferred: bool = False
-    """The model names no task, and this is top-1 accuracy on labels that were found all the same."""
 
     @classmethod
-    def of(cls, verdict: Verdict, inferred: bool = False) -> Self | None:
+    def of(cls, verdict: Verdict) -> Self | None:
         if not (found := verdict.task):
             return None
         return cls(
@@ -68,7 +66,6 @@ class TaskFacts(BaseModel, frozen=True, defer_build=True):
             interval=found.interval,
             samples=found.samples,
             lost_boxes=verdict.lost_boxes.share if verdict.lost_boxes else None,
-            inferred=inferred,
         )
 
     @property
@@ -125,19 +122,14 @@ class AccuracyFacts(CheckFacts, frozen=True):
 
     @property
     def on_labels(self) -> tuple[Task, float] | None:
-        """The engine's score on real labels. Results from before there were tasks have only `top1`."""
+        """The engine's score on real labels. A classifier that names no task has only `top1`."""
         if self.task:
             return (BY_METRIC[self.task.metric], self.task.value) if self.task.against == "labels" else None
         return None if self.top1 is None else (BY_METRIC["top1"], self.top1)
 
     @property
-    def named_task(self) -> TaskFacts | None:
-        """What leads wherever accuracy is shown. A model with no `task` shows decibels instead."""
-        return self.task if self.task and not self.task.inferred else None
-
-    @property
     def outcome(self) -> str:
-        return f"{self.named_task.headline}, {self.verdict}" if self.named_task else super().outcome
+        return f"{self.task.headline}, {self.verdict}" if self.task else super().outcome
 
     @property
     def summary(self) -> str:

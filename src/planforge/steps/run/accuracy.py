@@ -49,7 +49,7 @@ def judged(context: StepContext, step: AccuracyStep) -> StepResult:
         verdict="pass" if verdict.passed else "fail",
         basis="measured" if config.device.gpu else "simulated",
         samples=loader.rows if loader else verdict.samples,
-        task=TaskFacts.of(verdict, inferred=not config.budget.task),
+        task=TaskFacts.of(verdict) if config.budget.task else None,
         failures=verdict.failures,
         **verdict.headline(),
         notes=verdict.notes,
