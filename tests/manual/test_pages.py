@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -89,6 +90,16 @@ def test_the_contributors_guide_lists_every_package_and_names_only_real_files():
     files = [name for name in re.findall(r"`([a-z_]+/[a-z_/]+\.py)`", guide) if not name.startswith("tests/")]
     assert files
     assert [name for name in files if not (ROOT / "src/planforge" / name).is_file()] == []
+
+
+def test_no_class_name_is_defined_twice():
+    files = [file for top in ("src", "assets", "resources") for file in (ROOT / top).rglob("*.py")]
+    sources = [file.read_text() for file in {file.resolve() for file in files}]
+    names = Counter(
+        name for text in sources for name in re.findall(r"^ *class (\w+)[(:]", text, re.MULTILINE)
+    )
+    assert names["Engine"]
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 @pytest.mark.parametrize(("page", "section"), [("README.md", "Your own model"), ("building.md", "Building")])

@@ -9,7 +9,7 @@ import pytest
 
 from planforge.releases.deploy.compatibility import interface_changes, why_unloadable
 from planforge.releases.ledger import Ledger
-from planforge.runtime.deploy.deployment import Inspect, Placement, Stage, Switch, TryLoading
+from planforge.runtime.deploy.deployment import HostRelease, Inspect, Stage, Switch, TryLoading
 from planforge.runtime.errors import InputError, PlanforgeError, UnreachableError
 from planforge.runtime.files import sha256
 from planforge.runtime.messages import BuilderOptions, Fingerprint, ShapeRange
@@ -184,14 +184,16 @@ def test_names_cannot_leave_the_deployment_folder(tmp_path, release_id, name):
     source = tmp_path / "source"
     source.write_text("x")
     with pytest.raises(InputError):
-        Stage(Placement(str(tmp_path / "site"), release_id, {name: sha256(source)}), {name: source}).run(None)
+        Stage(HostRelease(str(tmp_path / "site"), release_id, {name: sha256(source)}), {name: source}).run(
+            None
+        )
     assert list(tmp_path.iterdir()) == [source]
 
 
 def test_a_host_must_have_its_own_plugin(tmp_path):
     library = tmp_path / "volume.so"
     library.write_text("built with this")
-    request = Inspect(Placement(str(tmp_path / "site"), "0" * 12, {}), {str(library): sha256(library)})
+    request = Inspect(HostRelease(str(tmp_path / "site"), "0" * 12, {}), {str(library): sha256(library)})
     assert request.run(None).live is None
     library.write_text("another")
     with pytest.raises(PlanforgeError, match="not the one that the engine was built with"):

@@ -12,7 +12,7 @@ from planforge.project.schema import Project, json_schema
 
 if TYPE_CHECKING:
     from planforge.oneshot.doctor import Diagnosis
-    from planforge.scaffold.draft import Draft
+    from planforge.scaffold.draft import ProjectDraft
 
 
 def init(
@@ -99,7 +99,7 @@ def ui(
     raise typer.Exit(serve(loaded, port))
 
 
-def _print_draft(draft: "Draft", path: Path) -> None:
+def _print_draft(draft: "ProjectDraft", path: Path) -> None:
     if draft.scores:
         say_lines([*draft.score_lines(), ""])
     if draft.findings:

@@ -16,7 +16,7 @@ from planforge.tasks.table import TASKS
 
 
 @dataclass(frozen=True)
-class Finding:
+class Deduction:
     subject: str
     value: str
     how: str
@@ -24,7 +24,7 @@ class Finding:
 
 
 @dataclass
-class Draft:
+class ProjectDraft:
     model: ModelFile
     task: TaskGuess
     pictures: dict[str, Preprocessing]
@@ -34,9 +34,9 @@ class Draft:
     warnings: list[str] = field(default_factory=list)
 
     @property
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[Deduction]:
         return [
-            Finding(subject, each.value, each.how, each.assumed) for subject, each in self._known() if each
+            Deduction(subject, each.value, each.how, each.assumed) for subject, each in self._known() if each
         ]
 
     def score_lines(self) -> list[str]:

@@ -39,7 +39,7 @@ class Known(Generic[Value]):
         return f"ASSUMED: {self.source}" if self.assumed else f"from {self.source}"
 
 
-class Exported:
+class ExporterMetadata:
     """Whatever is missing or malformed is None."""
 
     def __init__(self, onnx: Path, metadata: Mapping[str, str]) -> None:

@@ -17,14 +17,14 @@ from planforge.project import guesses
 from planforge.project.model import InputSettings, Shapes
 from planforge.project.profiles import Extent, axis_names, model_inputs, resolve_profiles
 from planforge.runtime.decoding.heads import Shape, Size
-from planforge.scaffold.metadata import Exported, Known
+from planforge.scaffold.metadata import ExporterMetadata, Known
 
 
 class ModelFile:
     def __init__(self, onnx: Path) -> None:
         self.onnx = onnx
         self.signature = read_signature(onnx)
-        self.exported = Exported(onnx, self.signature.metadata)
+        self.exported = ExporterMetadata(onnx, self.signature.metadata)
         self.pictures = [spec for spec in self.signature.inputs if guesses.is_picture(spec)]
         self.extents = self._fitting(guesses.guess_extents(self.signature) | self._exported_sides())
 

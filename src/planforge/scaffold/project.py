@@ -13,7 +13,7 @@ from planforge.project.guesses import takes_tokens
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import write_atomically
 from planforge.runtime.progress import SILENT, Reporter
-from planforge.scaffold.draft import Draft, described
+from planforge.scaffold.draft import ProjectDraft, described
 from planforge.scaffold.metadata import Known
 from planforge.scaffold.model import ModelFile
 from planforge.scaffold.preprocessing import Preprocessing, usual_preprocessing
@@ -33,7 +33,7 @@ _OTHER_CAUSES = (
 
 def write_project(
     path: Path, onnx: Path, images: Path | None, labels: Path | None = None, reporter: Reporter = SILENT
-) -> Draft:
+) -> ProjectDraft:
     if path.exists():
         raise InputError(f"{path} already exists. Add the model to it, or name another file with --project.")
     model = ModelFile(onnx)
@@ -47,7 +47,7 @@ def write_project(
     names = {spec.name for spec in model.pictures}
     pictures = [each for each in model.inputs if each.name in names] if names else []
     usual = {each.name: usual_preprocessing(model, task, each, task.likely_heads[0]) for each in pictures}
-    draft = Draft(model, task, usual, warnings=[*model.exported.warnings, *task.warnings])
+    draft = ProjectDraft(model, task, usual, warnings=[*model.exported.warnings, *task.warnings])
     if data:
         labelled = bool(data.labels or (task.name == "classify" and (data.folders or data.has_class_numbers)))
         data = _in_the_models_order(data, task)
@@ -80,7 +80,7 @@ def _in_the_models_order(data: Data, task: TaskGuess) -> Data:
     return data
 
 
-def _try_settings(draft: Draft, data: Data, reporter: Reporter) -> None:
+def _try_settings(draft: ProjectDraft, data: Data, reporter: Reporter) -> None:
     model, task = draft.model, draft.task
     picture = model.picture or picture_input(model.inputs, task.name or "")
     usual = {head: usual_preprocessing(model, task, picture, head) for head in task.likely_heads}

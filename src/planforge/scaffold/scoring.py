@@ -25,7 +25,7 @@ class Candidate:
     image: ImageSettings
 
 
-class Scorer:
+class TrialScorer:
     """No photo is run twice with the same preprocessing, as long as its heads are asked for together."""
 
     def __init__(

@@ -14,7 +14,7 @@ from planforge.datasets.settings import DatasetSettings, ImageSettings
 from planforge.project import guesses
 from planforge.runtime.decoding.heads import HEADS
 from planforge.runtime.device import host
-from planforge.scaffold.draft import Draft, plain
+from planforge.scaffold.draft import ProjectDraft, plain
 from planforge.scaffold.metadata import METADATA
 from planforge.scaffold.preprocessing import ASPECTS
 
@@ -22,7 +22,7 @@ _YAML_WORDS = {"null", "true", "false", "yes", "no", "on", "off"}
 _LINE = 100
 
 
-def render(draft: Draft, folder: Path) -> str:
+def render(draft: ProjectDraft, folder: Path) -> str:
     model, classes = draft.model, draft.task.classes
     is_jetson = host.l4t_release() is not None
     environment = jinja2.Environment(

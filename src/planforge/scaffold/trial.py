@@ -15,7 +15,7 @@ from planforge.datasets.settings import ImageSettings
 from planforge.runtime.progress import Reporter
 from planforge.scaffold.model import ModelFile
 from planforge.scaffold.preprocessing import alternatives
-from planforge.scaffold.scoring import Candidate, Scorer
+from planforge.scaffold.scoring import Candidate, TrialScorer
 from planforge.scaffold.splits import Data
 from planforge.scaffold.task import TaskGuess
 from planforge.tasks.settings import TaskSettings
@@ -57,7 +57,7 @@ class Trial:
         chance = 1 / guess.class_count if guess.class_count and not guess.fits else 0
         self.floor = chance + NEAR_ZERO
         """Scores below this show nothing."""
-        self.scorer = Scorer(model, task, data, _ROUNDS[-1][0] * self._times, reporter)
+        self.scorer = TrialScorer(model, task, data, _ROUNDS[-1][0] * self._times, reporter)
         self.scores: list[Score] = []
         self.leads: dict[str, Lead] = {}
         """By aspect, how the winner compares with the other candidates."""

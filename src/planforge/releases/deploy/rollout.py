@@ -17,9 +17,9 @@ from planforge.releases.ledger import Entry, Event, Ledger, Site
 from planforge.releases.release import Release
 from planforge.runtime.deploy.deployment import (
     CURRENT,
+    HostRelease,
     HostState,
     Inspect,
-    Placement,
     Stage,
     Switch,
     TryLoading,
@@ -206,7 +206,7 @@ class _HostRollout:
 
     def _settle_pending(self) -> None:
         if pending := self._site.pending:
-            live = self.worker.ask(Inspect(Placement(self._path, pending.release, {}), {})).live
+            live = self.worker.ask(Inspect(HostRelease(self._path, pending.release, {}), {})).live
             reason = f"interrupted; started by {pending.by} at {pending.time}"
             self._ledger.append(
                 replace(pending, outcome="done" if live == pending.release else "abandoned", reason=reason)
@@ -217,23 +217,23 @@ class _HostRollout:
         found = (why_unloadable(release.device, each.builder, device) for each in release.models.values())
         if reasons := dict.fromkeys(chain.from_iterable(found)):
             raise GateError(f"{release} cannot load here: {'; '.join(reasons)}. Build for this device.")
-        placement = Placement(self._path, release.id, release.files)
+        on_host = HostRelease(self._path, release.id, release.files)
         plugins = (plugin for member in release.models.values() for plugin in member.plugins)
         state = self.worker.ask(
-            Inspect(placement, {each.library: each.sha256 for each in plugins if each.on_target})
+            Inspect(on_host, {each.library: each.sha256 for each in plugins if each.on_target})
         )
         site = self._site
         if state.live == site.live == release.id and not state.lacking and site.is_held == entry.holds:
             return self._delivery("unchanged", state.live)
         self._require_same_interface(state, release)
         if state.lacking:
-            self._stage(release, placement, state.lacking)
+            self._stage(release, on_host, state.lacking)
         if device.gpu:
-            self.worker.ask(TryLoading(placement, tuple(release.models)))
+            self.worker.ask(TryLoading(on_host, tuple(release.models)))
         self._ledger.append(entry)
         done = replace(entry, outcome="done")
         kept = site.after(done).kept(self._planner.project.targets[self._request.target].keep_releases)
-        self.worker.ask(Switch(placement, tuple({*kept, *filter(None, [state.live])})))
+        self.worker.ask(Switch(on_host, tuple({*kept, *filter(None, [state.live])})))
         self._ledger.append(done)
         return self._delivery("deployed" if entry.event == "deploy" else "rolled_back", state.live)
 
@@ -257,14 +257,14 @@ class _HostRollout:
             return typed(Release, json.loads(state.live_record or b""))
         return None
 
-    def _stage(self, release: Release, placement: Placement, lacking: Sequence[str]) -> None:
+    def _stage(self, release: Release, on_host: HostRelease, lacking: Sequence[str]) -> None:
         sources = {name: release.stored(self._planner.store, name) for name in lacking}
         if gone := [name for name, path in sources.items() if not path.is_file()]:
             raise PlanforgeError(
                 f"Neither the host nor the store still has {', '.join(gone)} of {release}. Deploy a later "
                 "release. `keep_releases` says how many `planforge gc` keeps."
             )
-        self.worker.ask(Stage(placement, sources))
+        self.worker.ask(Stage(on_host, sources))
 
     def _delivery(self, result: HostResult, previous: str | None, reason: str | None = None) -> Delivery:
         release = self._entry.release if self._entry else None

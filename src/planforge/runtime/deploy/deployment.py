@@ -40,7 +40,7 @@ def live_release(site: Path) -> str | None:
 
 
 @dataclass(frozen=True)
-class Placement:
+class HostRelease:
     """A release, and the folder on a host that it goes to: `site` is `<deploy_to>/NAME`."""
 
     site: str
@@ -77,12 +77,12 @@ class HostState:
 class Inspect(Request[HostState]):
     """Say what is live, and which of a release's files the host has yet to get."""
 
-    placement: Placement
+    on_host: HostRelease
     libraries: dict[str, str]
     """Plugins that the host must have itself: SHA-256 by path."""
 
     def run(self, job: Job) -> HostState:
-        root = self.placement.root
+        root = self.on_host.root
         with _explaining(root):
             if (root / CURRENT).exists() and not (root / CURRENT).is_symlink():
                 raise PlanforgeError(
@@ -96,23 +96,23 @@ class Inspect(Request[HostState]):
                     )
             record = root / CURRENT / RECORD
             content = record.read_bytes() if record.is_file() else None
-            return HostState(live_release(root), content, self.placement.lacking())
+            return HostState(live_release(root), content, self.on_host.lacking())
 
 
 @dataclass(frozen=True)
 class Stage(Request[None]):
     """Copy a release's files to the host without making it live. This also repairs a live one."""
 
-    placement: Placement
+    on_host: HostRelease
     sources: dict[str, Path]
 
     def run(self, job: Job) -> None:
-        folder = self.placement.folder
+        folder = self.on_host.folder
         with _explaining(folder):
             for name, source in self.sources.items():
                 with replacing(inside(folder, name)) as temporary:
                     shutil.copyfile(source, temporary)
-                    if sha256(temporary) != self.placement.files[name]:
+                    if sha256(temporary) != self.on_host.files[name]:
                         raise PlanforgeError(
                             f"The copy of {name} does not have the release's SHA-256. Run `planforge verify`."
                         )
@@ -124,7 +124,7 @@ class Stage(Request[None]):
 class TryLoading(Request[None]):
     """Load each engine of a staged release on the GPU, as its user will."""
 
-    placement: Placement
+    on_host: HostRelease
     models: tuple[str, ...]
     gpu_access = GpuAccess.SHARED
 
@@ -132,7 +132,7 @@ class TryLoading(Request[None]):
         from planforge.runtime.inference.engine import open_executor
 
         for model in self.models:
-            with closing(open_executor(find_plan(self.placement.folder, model), job.device, max_graphs=0)):
+            with closing(open_executor(find_plan(self.on_host.folder, model), job.device, max_graphs=0)):
                 job.reporter.log("info", f"{model} loads")
 
 
@@ -140,13 +140,13 @@ class TryLoading(Request[None]):
 class Switch(Request[None]):
     """Make a staged release the live one, then remove those that are not in `keep`."""
 
-    placement: Placement
+    on_host: HostRelease
     keep: tuple[str, ...]
 
     def run(self, job: Job) -> None:
-        root, release = self.placement.root, self.placement.release
+        root, release = self.on_host.root, self.on_host.release
         with _explaining(root):
-            if lacking := self.placement.lacking():
+            if lacking := self.on_host.lacking():
                 raise PlanforgeError(f"{', '.join(lacking)} changed after it was copied. Deploy again.")
             link = root / (TEMPORARY_PREFIX + secrets.token_hex(8))
             link.symlink_to(Path(RELEASES, release))
