@@ -33,7 +33,7 @@ def defs() -> dg.Definitions:
 
 
 def definitions_for(planner: Planner, terminal: Watcher | None = None) -> dg.Definitions:
-    """With a `terminal`, they are for runs in this process, whose devices it has just asked."""
+    """A `terminal` marks definitions for a command's own runs, whose devices are probed already."""
     project = planner.project
     models = [planner.model(name) for name in project.models]
     building = [*source_assets(project), *(asset for model in models for asset in step_assets(model))]

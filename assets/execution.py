@@ -1,4 +1,4 @@
-"""A build's runs, made here and now, and recorded in the instance that the UI shows."""
+"""Executing a build's Dagster runs without the daemon, in the instance that the UI shows."""
 
 import sys
 import threading
@@ -66,7 +66,7 @@ class Launcher:
         self._instance = instance
 
     def run(self, wanted: Sequence[Launch], tags: Mapping[str, str]) -> None:
-        """Off the main thread, where Dagster would take Ctrl-C for one step's failure and go on."""
+        """Run each in a thread: on the main one, Dagster takes Ctrl-C for a step's failure and goes on."""
         for launch in wanted:
             run_id, done = str(uuid4()), Future[None]()
             threading.Thread(target=self._execute, args=(launch, tags, run_id, done), daemon=True).start()

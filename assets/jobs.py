@@ -1,4 +1,4 @@
-"""The jobs, and the runs of them that a list of due steps comes to.
+"""Dagster's jobs, and grouping due steps into runs of them.
 
 A run cannot mix two sets of partitions, so there is a job for each set of targets.
 """

@@ -32,7 +32,7 @@ def partitions(targets: Iterable[str]) -> dg.StaticPartitionsDefinition:
 
 
 def same_target(key: dg.AssetKey) -> dg.AssetDep:
-    """Between different sets of targets, Dagster would otherwise have each depend on all."""
+    """Depend on the same target's partition. Where the sets of targets differ, the default is all."""
     return dg.AssetDep(key, partition_mapping=dg.IdentityPartitionMapping())
 
 

@@ -1,4 +1,4 @@
-"""Assets that only look: the model files, the datasets and the devices."""
+"""The assets that observe the pipeline's inputs: the model files, the datasets and the devices."""
 
 from collections.abc import Iterator
 from dataclasses import asdict

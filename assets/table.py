@@ -78,7 +78,7 @@ def _metadata(store: Store, made: Table) -> Metadata:
 
 
 def _plot(rows: Sequence[Row]) -> dg.MarkdownMetadataValue:
-    """The names are pixels, so none of the user's text reaches the Markdown."""
+    """The plot is an image, so none of the user's names reaches the Markdown as text."""
     from planforge.reports import plots  # Matplotlib takes a second to import, and few runs need it
 
     judged = grouped(

@@ -18,7 +18,7 @@ class TargetQueueLauncher(CeleryRunLauncher):
         super().launch_run(context._replace(dagster_run=run))
 
     def terminate(self, run_id: str) -> bool:
-        """Celery only kills the process, which would pass for a failure and be tried again."""
+        """Mark the run as cancelled. Celery only kills it, which would count as a failure to retry."""
         run = self._instance.get_run_by_id(run_id)
         if run is None or run.is_finished:
             return False

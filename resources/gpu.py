@@ -26,7 +26,7 @@ class GpuResource(dg.ConfigurableResource["GpuResource"]):
     _asked: set[str] = PrivateAttr(default_factory=set)
 
     def device(self, target: str, reporter: Reporter = SILENT) -> KnownDevice:
-        """What the target is now. It is asked once per run, and so is one that does not answer."""
+        """Probe the target's device, once per run. A failure to answer is remembered too."""
         devices = self.project.planner.devices
         if not self.just_asked and target not in self._asked:
             self._asked.add(target)

@@ -32,7 +32,7 @@ def task_from_record(record: TaskRecord, home: Path) -> TaskSettings:
 
 
 def decode_digests(record: TaskRecord | None, check: Manifest) -> list[str]:
-    """Of the `decode` function's file and its modules, as an accuracy check read them."""
+    """The digests of the `decode` function's file and its modules, as an accuracy check read them."""
     if not (record and record.get("decode")):
         return []
     functions = {role: role.partition("'s ")[0] for role in check.files}

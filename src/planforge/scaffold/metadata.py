@@ -40,7 +40,7 @@ class Known(Generic[Value]):
 
 
 class ExporterMetadata:
-    """Whatever is missing or malformed is None."""
+    """What the exporter recorded about a model. Whatever is missing or malformed is None."""
 
     def __init__(self, onnx: Path, metadata: Mapping[str, str]) -> None:
         self._onnx, self._metadata = onnx, metadata

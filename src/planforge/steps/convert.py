@@ -137,7 +137,7 @@ class ConvertStep(VariantStep):
 
     @property
     def typings(self) -> list[TypingMode]:
-        """Those that the target can build this variant with."""
+        """The typing modes, strong or weak, that the target can build this variant with."""
         abilities, settings = self.plan.device.abilities, self.plan.settings
         if not abilities.weak_typing:
             return ["strong"]

@@ -167,7 +167,7 @@ class EngineStep(VariantStep):
 
 
 class EngineRunConfig(DeviceConfig, frozen=True):
-    """Of a step that runs an engine."""
+    """The settings of a step that runs an engine."""
 
     dla_core: int | None
 

@@ -29,7 +29,7 @@ class StatisticsConfig(StepConfig, frozen=True):
 
 
 class TargetMeasuringConfig(DeviceConfig, frozen=True):
-    """For calibration that only the target's TensorRT can do."""
+    """The settings of a calibration that only the target's TensorRT can do."""
 
     profiles: tuple[Profile, ...]
     inputs: tuple[Input, ...]
@@ -51,7 +51,7 @@ class TargetMeasuringConfig(DeviceConfig, frozen=True):
 
 
 class SamplesFacts(Facts, frozen=True):
-    """Of a step that read the calibration data."""
+    """The result of a step that read the calibration data."""
 
     samples: int | None = None
     skipped: dict[str, str] = Field(default_factory=dict)

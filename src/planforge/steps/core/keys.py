@@ -35,7 +35,7 @@ _SAME_AS_UNSET = {"tf32": True, "optimization_level": 3, "profiling_verbosity": 
 
 
 def keyed(value: Any) -> Any:
-    """As JSON values. Paths are left out: a file counts by its digest."""
+    """Settings as JSON values. Paths are left out: a file counts by its digest."""
     if isinstance(value, Input):
         value = replace(value, image=value.image or ImageSettings())
     if isinstance(value, BaseModel) or is_dataclass(value):

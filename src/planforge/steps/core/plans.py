@@ -189,12 +189,12 @@ class EnginePlan:
 
     @cached_property
     def budget(self) -> AccuracyBudget:
-        """For the engine's verdict."""
+        """The accuracy budget that the engine is judged by."""
         return self._budget(bool(self._model.section.task and self._model.validation_data()[1]))
 
     @cached_property
     def search_budget(self) -> AccuracyBudget:
-        """For the search, which sees calibration data alone."""
+        """The accuracy budget of the search for layers to lift, which sees calibration data alone."""
         return self._budget(self._model.calibration_dataset is not None)
 
     def _budget(self, has_samples: bool) -> AccuracyBudget:

@@ -32,7 +32,7 @@ class Facts(BaseModel, frozen=True, defer_build=True):
 
 
 class CheckFacts(Facts, frozen=True):
-    """Of a step that passes or fails."""
+    """The result of a step that passes or fails."""
 
     verdict: Literal["pass", "fail"] | None
     """None if nothing could be checked."""
@@ -50,7 +50,7 @@ class StepConfig(BaseModel, frozen=True, extra="forbid", defer_build=True):
 
 
 class DeviceConfig(StepConfig, frozen=True):
-    """Of a step that a target's worker takes part in."""
+    """The settings of a step that a target's worker takes part in."""
 
     device: Fingerprint
     libraries: tuple[Library, ...]

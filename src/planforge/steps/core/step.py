@@ -90,7 +90,7 @@ class Step(ABC):
 
     @property
     def is_possible(self) -> bool:
-        """If not, the steps that depend on it go without."""
+        """Whether it can run. If not, the steps that depend on it run without its result."""
         return True
 
     @cached_property
@@ -108,7 +108,7 @@ class Step(ABC):
 
     @cached_property
     def candidates(self) -> "Mapping[str, Step]":
-        """Steps that `run` may fan out into. Those that it does are in its lineage, and none in its key."""
+        """Steps that `run` may fan out into. Those that it runs join its lineage, but not its key."""
         return {}
 
     @abstractmethod
@@ -132,7 +132,7 @@ class Step(ABC):
         return {role: file.sha256 for role, file in self.files.items()}
 
     def planned(self) -> Self:
-        """Look now at all that it and its ancestors read, so that nothing wrong is found halfway."""
+        """Resolve its inputs and its ancestors' now, so that a bad one raises before any step runs."""
         _ = self.config, self.files, self.datasets
         for need in self.needs.values():
             need.planned()

@@ -34,7 +34,7 @@ def require_fitting_text(samples: Selection | None, inputs: Sequence[Input]) -> 
 
 
 def require_known_head(task: TaskSettings, signature: Signature, inputs: Sequence[Input]) -> None:
-    """If the file declares its outputs' shapes. Otherwise the first outputs decide."""
+    """Refuse outputs that the task cannot decode. Undeclared shapes are checked on the first outputs."""
     if task.type == "tokens":
         entity_types(task)
         if all(output.shape for output in signature.outputs):

@@ -39,6 +39,6 @@ def generated(inputs: Sequence[Input], profiles: Sequence[Profile], count: int, 
 
 
 def generated_for(model: ir.Model, profiles: Sequence[Profile], count: int) -> list[Feed]:
-    """The same, for steps that read no preprocessing."""
+    """`generated`, for steps that read no preprocessing."""
     inputs = [Input(spec.name, spec.dtype, profiles[0][spec.name]) for spec in signature_of(model).inputs]
     return generated(inputs, profiles, count)
