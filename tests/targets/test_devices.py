@@ -9,6 +9,7 @@ import pytest
 from planforge.runtime.device import stamp
 from planforge.runtime.errors import PlanforgeError, UnreachableError
 from planforge.runtime.files import sha256
+from planforge.runtime.worker import codec
 from planforge.store.documents import Notes
 from planforge.targets import devices
 from planforge.targets.devices import last_known, observe
@@ -131,6 +132,16 @@ def test_a_lost_gpu_is_an_error_until_it_is_accepted(local, notes, monkeypatch):
         observe(notes, worker)
     assert last_known(notes, local()).device == with_gpu
     assert observe(notes, worker, accept_loss=True).device == observe(notes, worker).device == found.device
+
+
+def test_a_note_of_the_first_release_is_read_though_its_classes_have_moved(local, notes):
+    known = observe(notes, local())
+    note = notes.get("device-desk")
+    note["device"] = codec.encode(known.device)
+    note["sources"] = {"type": "stamp.Sources", "fields": note["sources"]}
+    note["files"] = {"dict": [["/opt/libvolume.so", None]]}
+    notes.put("device-desk", note)
+    assert last_known(notes, local()) == replace(known, files={"/opt/libvolume.so": None})
 
 
 @pytest.mark.parametrize("document", [[], {"device": {"type": "messages.Gone", "fields": {}}}])
