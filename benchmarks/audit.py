@@ -36,15 +36,15 @@ def add_past(project: Folder, count: int) -> None:
     with mock.patch("os.fsync"):  # only the filling is spared the wait for the disk
         for number in range(count):
             made: dict[str, str] = {}
-            for kind, step in status.current.items():
+            for step in status.current.values():
                 copy = replace(
                     step,
-                    key=digest_of([kind, number]),
+                    key=digest_of([step.slot.kind, number]),
                     parents={role: made.get(role, parent) for role, parent in step.parents.items()},
                     outputs={role: digest_of([role, number]) for role in step.outputs},
                 )
                 store.commit(copy)
-                made[kind] = copy.id
+                made[step.slot.kind] = copy.id
             about = {"name": "past", "target": "desktop", "release": digest_of(number)[:12]}
             switch = about | {"event": "deploy", "host": f"robot{number % 50}", "folder": "/opt/models"}
             entries.append(about | {"event": "release", "outcome": "done", "record": made["engine"]})

@@ -18,7 +18,7 @@ from benchmarks import detectors_peer as peer
 from planforge.planning.planner import Planner
 from planforge.planning.status import engine_statuses
 from planforge.project.loader import load_project
-from planforge.steps.convert import ConvertFacts
+from planforge.steps.convert import ConvertFacts, ConvertStep
 from planforge.steps.engine import offer_timing_cache
 from planforge.store.manifest import Slot
 from planforge.store.store import Store
@@ -66,13 +66,13 @@ def main() -> int:
     subprocess.run([*PLANFORGE, "build", "--project", project.path], check=False)
 
     [status] = engine_statuses(Planner(project))
-    task, share = status.accuracy.task, ConvertFacts.of(status.current["graph"]).shares.get("int8", 0)
+    task, share = status.accuracy.task, ConvertFacts.of(status.current[ConvertStep]).shares.get("int8", 0)
     low, high = (100 * each for each in task.interval)
     print(
         f"{given.model.name}, {status.accuracy.basis}: mAP {100 * task.reference:.2f} in FP32; it drops by "
         f"{100 * task.drop:.2f} ({low:.2f} to {high:.2f}) of {100 * given.budget:g} allowed, {share:.0%} "
         f"is in INT8, and {task.lost_boxes:.1%} of confident boxes are lost. "
-        f"The search took {status.current['graph'].seconds:.0f} s."
+        f"The search took {status.current[ConvertStep].seconds:.0f} s."
     )
     agrees = True
     if (head := section["task"]["head"]) in peer.HEADS:

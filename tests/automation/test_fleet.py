@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from planforge.runtime.errors import InputError
+from planforge.steps.convert import ConvertStep
 from tests.automation.unattended import Ui, gpu_taken, logging_python, two_models, workers_started
 from tests.support import servers
 from tests.targets.watching import assert_all_end, is_running
@@ -63,14 +64,14 @@ def test_each_target_is_built_from_its_own_queue_and_a_killed_worker_loses_nothi
             running.enter_context(build_machine(folder, home, "east", "dagster"))
             west = running.enter_context(build_machine(folder, home, "west"))
             doomed = ui.until(lambda: ui.run_waiting_for_the_gpu("west"), "west was building its engine")
-            graph = folder.statuses()["left/fp32/west"].current["graph"]
+            graph = folder.statuses()["left/fp32/west"].current[ConvertStep]
             west.kill()
         running.enter_context(build_machine(folder, home, "west"))
         ui.until_idle(folder)
 
         statuses = folder.statuses()
         assert {(each.state, each.verdict) for each in statuses.values()} == {("fresh", "pass")}
-        assert statuses["left/fp32/west"].current["graph"] == graph
+        assert statuses["left/fp32/west"].current[ConvertStep] == graph
         assert [run.run_id for run in ui.runs() if not run.is_success] == [doomed.run_id]
         assert ui.instance.get_run_by_id(doomed.run_id).status == STATUS.FAILURE
         assert ui.runs()[-1].job_name == "benchmark_table"

@@ -13,6 +13,7 @@ from planforge.assets.definitions import load_definitions
 from planforge.calibration.cache import CalibrationCache
 from planforge.resources.instance import open_instance
 from planforge.runtime.tensorrt.header import read_header
+from planforge.steps.convert import ConvertStep
 from tests.support import models
 from tests.support.docs import ROOT
 from tests.support.projects import classifier_project, planforge_process
@@ -163,7 +164,7 @@ def test_materialising_one_asset_first_makes_and_reports_what_is_stale_upstream(
     assert materialise(**{"planforge/force": "true"}) == {"net/fp16/engine", "net/fp16/timing_cache"}
     after = project.statuses()[FP16]
     assert after.engine.id != before.engine.id
-    assert after.current["graph"].id == before.current["graph"].id
+    assert after.current[ConvertStep].id == before.current[ConvertStep].id
 
 
 def test_a_wrong_project_file_prints_no_traceback(project):

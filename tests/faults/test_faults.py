@@ -12,6 +12,7 @@ import dagster as dg
 import pytest
 
 from planforge.resources.instance import open_instance
+from planforge.steps.registry import STEPS
 from planforge.steps.run import conversion
 from tests.support import models
 
@@ -66,7 +67,7 @@ def test_a_full_disk_says_so_and_loses_nothing(built, monkeypatch, writes):
     "spoil", [lambda path: path.write_bytes(b"rot"), lambda path: path.unlink()], ids=["rot", "gone"]
 )
 def test_a_damaged_object_is_found_and_made_again(built, kind, spoil):
-    path = built.planner().store.objects.path(built.statuses()[FP16].current[kind].outputs[kind])
+    path = built.planner().store.objects.path(built.statuses()[FP16].current[STEPS[kind]].outputs[kind])
     path.chmod(0o644)
     spoil(path)
     verified = built.run("verify")

@@ -1,6 +1,7 @@
 import pytest
 
 from planforge.runtime.files import sha256
+from planforge.steps.convert import ConvertStep
 from tests.lineage.test_revocation import INT8, calibration_images, engine_file
 from tests.support.shipping import flip_byte, ship, shippable
 
@@ -37,7 +38,7 @@ def test_what_an_engine_came_from(built):
 
 
 def test_a_gap_in_the_records_is_told(built):
-    flip_byte(built.planner().store.records.path(built.statuses()[INT8].current["graph"].id))
+    flip_byte(built.planner().store.records.path(built.statuses()[INT8].current[ConvertStep].id))
     output = built.run("lineage", built.path / "net.onnx")
     assert (output.status, "missing or damaged" in output.stderr) == (1, True)
 

@@ -9,6 +9,8 @@ import pytest
 import yaml
 
 from planforge.calibration.cache import CalibrationCache
+from planforge.steps.accuracy import AccuracyStep
+from planforge.steps.convert import ConvertStep
 from tests.support import models, texts
 from tests.support.docs import blocks
 from tests.support.gpus import gpu_target  # noqa: F401
@@ -44,7 +46,9 @@ def facts_of(folder):
     """Build, and give each model's accuracy."""
     results = folder.build()
     assert {name: result.failure for name, result in results.items() if result.failure} == {}
-    found = {result.status.spec.model: result.status.current["accuracy"].facts for result in results.values()}
+    found = {
+        result.status.spec.model: result.status.current[AccuracyStep].facts for result in results.values()
+    }
     assert [facts for facts in found.values() if facts["verdict"] != "pass"] == []
     return found
 
@@ -98,7 +102,7 @@ def test_a_real_detector_from_tensorrts_cache_and_from_ours(gpu_target, samples)
         accuracy = facts_of(folder)["detector"]
         (status,) = folder.statuses().values()
         print(method, accuracy, status.engine.facts)
-        assert (accuracy["basis"], status.current["graph"].facts["reads_cache"]) == ("measured", True)
+        assert (accuracy["basis"], status.current[ConvertStep].facts["reads_cache"]) == ("measured", True)
         assert status.engine.facts["shares"]["int8"] > 0.25
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from planforge.calibration.cache import CalibrationCache
+from planforge.steps.accuracy import AccuracyStep
+from planforge.steps.benchmark import BenchmarkStep
 from tests.support import models, oddities
 from tests.support.gpus import gpu_target  # noqa: F401
 from tests.support.projects import Folder, planforge
@@ -171,9 +173,9 @@ def test_odd_models_run_right_on_a_gpu(gpu_target, name):  # noqa: F811
         pytest.skip("this target builds no INT8")
     (result,) = folder.build().values()
     assert result.failure is None
-    accuracy = result.status.current["accuracy"].facts
+    accuracy = result.status.current[AccuracyStep].facts
     assert (accuracy["basis"], accuracy["failures"]) == ("measured", [])
-    assert result.status.current["benchmark"].facts["measurements"][0]["compute"]["p50"] > 0
+    assert result.status.current[BenchmarkStep].facts["measurements"][0]["compute"]["p50"] > 0
 
 
 def test_doctor_times_each_engine_on_a_gpu(gpu_target):  # noqa: F811

@@ -9,6 +9,7 @@ from planforge.datasets.loader import Loader
 from planforge.graph.io.files import load
 from planforge.graph.session import Session
 from planforge.runtime.errors import InputError
+from planforge.steps.accuracy import AccuracyStep
 from planforge.steps.engine import offer_timing_cache
 from tests.support import models
 from tests.support.projects import Folder, snapshot
@@ -200,7 +201,7 @@ def test_supplied_outputs_are_the_reference_and_the_result_says_so(tmp_path):
         feed = {"images": np.random.default_rng(index).random((1, 3, 32, 32), np.float32)}
         np.savez(tmp_path / f"data/{index}.npz", **feed)
         np.savez(tmp_path / f"expected/{index}.npz", **session.run(feed))
-    facts = folder.build()["net/fp32/local"].status.current["accuracy"].facts
+    facts = folder.build()["net/fp32/local"].status.current[AccuracyStep].facts
     assert (facts["verdict"], facts["reference"], facts["data"]) == ("pass", "supplied", "validation")
     np.savez(tmp_path / "expected/1.npz", logits=np.ones(10, np.float32))
     assert folder.build()["net/fp32/local"].status.verdict == "fail"

@@ -8,6 +8,7 @@ import pytest
 from planforge.datasets.loader import Loader
 from planforge.graph.io.files import load
 from planforge.graph.session import Session
+from planforge.steps.accuracy import AccuracyStep
 from tests.support import models
 
 FP32 = "net/fp32/desktop"
@@ -34,7 +35,7 @@ def judged(project, label_of=None):
         lines = (f"images/{name} {label_of(name, answer)}" for name, answer in project.answers.items())
         (project.path / "labels.txt").write_text("\n".join(lines))
     project.save()
-    return project.build()[FP32].status.current["accuracy"].facts
+    return project.build()[FP32].status.current[AccuracyStep].facts
 
 
 def test_sound_labels_pass(labelled):

@@ -5,6 +5,7 @@ import pytest
 
 from planforge.project.loader import load_project
 from planforge.runtime.errors import InputError
+from planforge.steps.accuracy import AccuracyStep
 from tests.support import models
 from tests.support.projects import Folder, planforge
 
@@ -55,7 +56,7 @@ def test_a_miss_says_why_no_layer_was_lifted(built):
         "accuracy": {"min_snr_db": 90},
     }
     built.save()
-    facts = built.build(variants=["int8"])["net/int8/desktop"].status.current["accuracy"].facts
+    facts = built.build(variants=["int8"])["net/int8/desktop"].status.current[AccuracyStep].facts
     assert "No layers were searched for" in facts["warnings"][-1]
 
 
@@ -79,7 +80,7 @@ def test_expected_outputs_count_by_their_pairing_and_say_what_they_lack(tmp_path
             np.savez(tmp_path / f"expected/{place}.npz", a=np.eye(2, 4, dtype=np.float32)[index])
         (result,) = folder.build().values()
         assert result.status.verdict == verdict
-    assert result.status.current["accuracy"].facts["warnings"][0].startswith("b: not judged")
+    assert result.status.current[AccuracyStep].facts["warnings"][0].startswith("b: not judged")
 
 
 def test_init_refuses_pictures_for_a_model_that_takes_none(tmp_path):

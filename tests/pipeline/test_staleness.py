@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 import pytest
 
+from planforge.steps.convert import ConvertStep
 from planforge.steps.engine import EngineStep
 from planforge.targets import devices
 from tests.support import models
@@ -67,12 +68,12 @@ def test_a_changed_held_out_image_has_engines_judged_again_but_not_built(built):
 
 
 def test_ten_times_the_weights_under_the_same_names_never_reuse_the_cache(built):
-    before = built.statuses()[INT8].current["graph"].outputs["calibration_cache"]
+    before = built.statuses()[INT8].current[ConvertStep].outputs["calibration_cache"]
     built.write_model(models.classifier(scale=10))
     assert stale(built) == {name: ["the ONNX file changed"] for name in (FP32, FP16, INT8)}
     result = built.build(variants=["int8"])[INT8]
     assert result.action == "built"
-    assert result.status.current["graph"].outputs["calibration_cache"] != before
+    assert result.status.current[ConvertStep].outputs["calibration_cache"] != before
 
 
 def test_going_back_to_the_old_weights_reuses_the_old_engine(built):

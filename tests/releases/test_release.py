@@ -18,6 +18,7 @@ from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.files import sha256
 from planforge.runtime.inference.release import find_plan
 from planforge.steps.accuracy import AccuracyFacts
+from planforge.steps.benchmark import BenchmarkStep
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.documents import plain
 from tests.reports.timings import measurement
@@ -45,7 +46,7 @@ def record_latency(folder, **milliseconds):
     """Benchmarks as a GPU would have left them."""
     store = folder.planner().store
     for variant, p50 in milliseconds.items():
-        benchmark = folder.statuses()[f"net/{variant}/desktop"].current["benchmark"]
+        benchmark = folder.statuses()[f"net/{variant}/desktop"].current[BenchmarkStep]
         store.commit(replace(benchmark, facts={"measurements": [plain(measurement(p50))], "reason": None}))
 
 

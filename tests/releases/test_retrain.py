@@ -14,6 +14,7 @@ from planforge.releases.gates import GateError
 from planforge.releases.ledger import Entry, Ledger
 from planforge.runtime.messages import Job
 from planforge.scheduling.agenda import due_deployments
+from planforge.steps.accuracy import AccuracyStep
 from planforge.steps.rescore import RescoreStep
 from planforge.targets.worker import Worker
 from tests.releases.test_assets import instance, run  # noqa: F401
@@ -203,7 +204,7 @@ def test_a_live_model_that_named_no_task_is_read_by_todays(detector):
 
 
 def test_a_live_graph_with_plugins_cannot_be_simulated(detector):
-    check = detector.statuses()["net/fp32/desktop"].current["accuracy"]
+    check = detector.statuses()["net/fp32/desktop"].current[AccuracyStep]
     detector.planner().store.commit(replace(check, settings=check.settings | {"runs_on_cpu": False}))
     ship(detector)
     grow(detector)
@@ -293,7 +294,7 @@ def label(folder, pairs):
 
 
 def test_a_classifier_is_compared_by_top1_even_with_a_result_from_before_tasks(classifier, runs):
-    check = classifier.statuses()["net/fp32/desktop"].current["accuracy"]
+    check = classifier.statuses()["net/fp32/desktop"].current[AccuracyStep]
     facts = {name: value for name, value in check.facts.items() if name != "task"}
     classifier.planner().store.commit(replace(check, facts=facts))
     ship(classifier)

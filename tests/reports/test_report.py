@@ -9,6 +9,7 @@ import pytest
 
 from planforge.reports.export import write_files
 from planforge.reports.row import Row
+from planforge.steps.convert import ConvertStep
 from tests.reports.timings import HOSTILE, measurement, restate, tabulate, timed
 
 COLUMNS = [column.name for column in fields(Row)]
@@ -85,7 +86,7 @@ def test_a_project_that_was_never_built_has_a_report_and_still_no_store(project)
 
 
 def test_a_damaged_record_is_named_on_the_page(built):
-    graph = built.statuses()["net/int8/desktop"].current["graph"]
+    graph = built.statuses()["net/int8/desktop"].current[ConvertStep]
     built.planner().store.records.path(graph.details["summary"]).unlink()
     assert f"{graph.details['summary']} is missing or damaged" in report(built)[-1].read_text()
 

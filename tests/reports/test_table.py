@@ -8,6 +8,8 @@ import pytest
 from planforge.reports.stored import CSV, table_folder, table_is_due
 from planforge.reports.table import read_table
 from planforge.runtime.progress import Reporter
+from planforge.steps.accuracy import AccuracyStep
+from planforge.steps.engine import EngineStep
 from tests.reports.timings import measurement, restate, tabulate, timed
 from tests.support import models
 
@@ -39,9 +41,9 @@ def test_a_row_for_each_timed_shape_holds_the_measurement_and_the_engines_facts(
     assert (one.unstable, eight.unstable) == (False, True)
     assert list(one.layers) == ["stem", "head"]
     assert (one.gpu, one.sm_clock_mhz, one.power_mode) == ("Test GPU", 1300, "MAXN")
-    assert one.engine_sha256 == made["engine"].outputs["engine"]
+    assert one.engine_sha256 == made[EngineStep].outputs["engine"]
     assert one.engine_bytes == built.planner().store.objects.path(one.engine_sha256).stat().st_size
-    assert (one.accuracy, one.snr_db) == ("pass", made["accuracy"].facts["snr_db"])
+    assert (one.accuracy, one.snr_db) == ("pass", made[AccuracyStep].facts["snr_db"])
 
 
 def test_the_batch_is_the_first_inputs_whatever_the_others_are_called(built):

@@ -16,7 +16,7 @@ from planforge.assets.task_metadata import result_description
 from planforge.reports import plots
 from planforge.reports.overlay import overlays
 from planforge.reports.table import read_table
-from planforge.steps.accuracy import AccuracyFacts, TaskFacts, verdict_of
+from planforge.steps.accuracy import AccuracyFacts, AccuracyStep, TaskFacts, verdict_of
 from planforge.tasks.metric import NamedBox, WorstPhoto
 from tests.reports.timings import HOSTILE, detectors_with_losses
 from tests.support import models
@@ -40,7 +40,7 @@ def page_of(folder):
 
 
 def check_of(folder, engine):
-    return folder.statuses()[engine].current["accuracy"]
+    return folder.statuses()[engine].current[AccuracyStep]
 
 
 def worst_photos(folder):

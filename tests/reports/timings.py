@@ -6,6 +6,8 @@ from dataclasses import replace
 from planforge.precision.summary import Lift
 from planforge.reports.table import update_table
 from planforge.runtime.messages import Latency, Measurement
+from planforge.steps.convert import ConvertStep
+from planforge.steps.registry import STEPS
 from planforge.store.documents import plain
 from planforge.store.manifest import timestamp
 from tests.support.detectors import detector_project
@@ -41,7 +43,7 @@ def measurement(p50, spread=0.005, batch=1, **changes):
 
 def restate(folder, engine, kind, details=None, **facts):
     """Make a step's result say something else, as if it had just been made again."""
-    store, made = folder.planner().store, folder.statuses()[engine].current[kind]
+    store, made = folder.planner().store, folder.statuses()[engine].current[STEPS[kind]]
     recorded = {role: store.records.put(detail) for role, detail in (details or {}).items()}
     remade = replace(
         made, facts=made.facts | plain(facts), details=made.details | recorded, created=timestamp()
@@ -65,7 +67,7 @@ def with_hostile_names(folder):
     """A regression of net/int8 whose tensor, layers, nodes and GPU are named to do harm."""
     engine, names = "net/int8/desktop", {"gpu": HOSTILE, "slowest_layers": {HOSTILE: 0.1}}
     summary = folder.planner().store.records.get(
-        folder.statuses()[engine].current["graph"].details["summary"]
+        folder.statuses()[engine].current[ConvertStep].details["summary"]
     )
     lifted = [Lift(HOSTILE, "Conv", "fp16", HOSTILE, 0.25)]
     restate(folder, engine, "graph", {"summary": summary | {"lifted": lifted}}, lifted=1)

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from planforge.steps.accuracy import verdict_of
+from planforge.steps.accuracy import AccuracyStep, verdict_of
+from planforge.steps.convert import ConvertStep
 from tests.support import detectors
 from tests.support.detectors import detector_project, square_detector
 from tests.support.gpus import gpu_target  # noqa: F401
@@ -45,7 +46,7 @@ def refusal(project, **net):
 
 def verdict(project):
     [status] = project.statuses().values()
-    return verdict_of(project.planner().store, status.current["accuracy"])
+    return verdict_of(project.planner().store, status.current[AccuracyStep])
 
 
 def test_a_detector_is_judged_by_map_on_its_labels(project):
@@ -135,7 +136,7 @@ def test_the_search_lifts_the_layer_that_costs_map_and_never_reads_validation(tm
         project.content["datasets"]["train"]["labels"] = "labels"
     assert built(project)["accuracy"]["verdict"] == "pass"
     [status] = project.statuses().values()
-    graph = status.current["graph"]
+    graph = status.current[ConvertStep]
     assert graph.facts["shares"]["int8"] > 0.9
     assert ("labels" in project.planner().store.records.get(graph.datasets["calibration"])) == labelled
     detectors.write_coco(tmp_path / "val.json", detectors.write_squares(tmp_path / "val", 20))

@@ -7,6 +7,7 @@ import pytest
 from planforge.datasets.labels.files import LabelFiles
 from planforge.datasets.listing import Sample
 from planforge.runtime.errors import InputError
+from planforge.steps.accuracy import AccuracyStep
 from planforge.tasks.evaluator import Comparison, TaskSetup
 from planforge.tasks.segment import Segmentation
 from planforge.tasks.settings import TaskSettings
@@ -173,7 +174,7 @@ def test_a_build_scores_the_photos_that_have_a_mask(tmp_path):
             cv2.imwrite(str(tmp_path / f"masks/{index}.png"), mask)
 
     (result,) = folder.build().values()
-    facts = result.status.current["accuracy"].facts
+    facts = result.status.current[AccuracyStep].facts
     assert [facts["task"][key] for key in ("metric", "against", "value", "samples")] == [
         "miou",
         "labels",

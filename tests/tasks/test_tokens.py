@@ -10,6 +10,7 @@ import pytest
 from planforge.datasets.labels.files import LabelFiles
 from planforge.datasets.listing import Sample
 from planforge.datasets.loader import Loader
+from planforge.steps.accuracy import AccuracyStep
 from planforge.tasks.evaluator import Comparison, TaskSetup
 from planforge.tasks.settings import TaskSettings
 from planforge.tasks.tokens import Tagging, entities
@@ -129,7 +130,7 @@ def project(tmp_path):
 def accuracy_of(project):
     (result,) = project.build().values()
     assert result.failure is None
-    return result.status.current["accuracy"].facts
+    return result.status.current[AccuracyStep].facts
 
 
 def test_a_build_scores_the_sentences_that_it_held_out(project):

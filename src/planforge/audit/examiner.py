@@ -79,8 +79,9 @@ class Examiner:
         release = location.release
         model = release and release.model_of(PurePosixPath(file.path).name)
         if release and model and (member := release.models[model]).sha256 == file.sha256:
-            build = self._ancestry.manifest(member.manifests["engine"])
-            self._judge([build], location, evidence, [Slot("engine", model, member.variant, release.target)])
+            build = self._ancestry.manifest(member.engine_manifest)
+            slot = Slot(EngineStep.kind, model, member.variant, release.target)
+            self._judge([build], location, evidence, [slot])
             target = location.target or release.target
             evidence["stale"] += failed_gates(self._planner, release, model, target)
             return member_lineage(self._ancestry, member)
@@ -139,7 +140,7 @@ class Examiner:
     @cached_property
     def _specs(self) -> dict[Slot, EngineSpec]:
         specs = engine_specs(self._planner.project)
-        return {Slot("engine", spec.model, spec.variant, spec.target): spec for spec in specs}
+        return {Slot(EngineStep.kind, spec.model, spec.variant, spec.target): spec for spec in specs}
 
     def _is_current(self, spec: EngineSpec, build: Manifest) -> bool:
         try:

@@ -15,6 +15,7 @@ from planforge.runtime.errors import InputError
 from planforge.runtime.files import expanded, sha256
 from planforge.runtime.tensorrt.header import read_header
 from planforge.steps.core.step import REFERENCE_VARIANT
+from planforge.steps.engine import EngineStep
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.store import Store
 
@@ -62,7 +63,7 @@ class Tracer:
         self.problems.update(filter(None, [self._ledger.snapshot.damage]))
         self._releases: dict[str, list[Release]] = defaultdict(list)
         for release in self._readable_releases():
-            for manifest in {member.manifests["engine"] for member in release.models.values()}:
+            for manifest in {member.engine_manifest for member in release.models.values()}:
                 self._releases[manifest].append(release)
 
     def digests(self, reference: str) -> list[str]:
@@ -85,7 +86,7 @@ class Tracer:
         graph = self._graph
         makers, later = graph.makers(digest), graph.went_into(digest)
         own = [Node.of(step, ()) for step in makers if step.outputs.get("engine") == digest]
-        engines = [*own, *(node for root in later for node in root.walk() if node.kind == "engine")]
+        engines = [*own, *(node for root in later for node in root.walk() if node.kind == EngineStep.kind)]
         return Trace(
             sha256=digest,
             what=graph.titles.get(digest) or next((f"made by {step.slot}" for step in makers), None),

@@ -26,7 +26,7 @@ def status_entry(store: Store, status: EngineStatus) -> dict[str, Any]:
     fingerprint = status.device.device.fingerprint if status.device else None
     graph = _graph_of(store, status)
     built, converted = engine and EngineFacts.of(engine), graph and ConvertFacts.of(graph)
-    accuracy, benchmark = status.current.get(AccuracyStep.kind), status.benchmark
+    accuracy, benchmark = status.current.get(AccuracyStep), status.benchmark
     return {
         "model": spec.model,
         "variant": spec.variant,
@@ -110,8 +110,8 @@ def _remarks(accuracy: AccuracyFacts | None) -> list[str]:
 
 
 def _graph_of(store: Store, status: EngineStatus) -> Manifest | None:
-    if EngineStep.kind in status.current:
-        return status.current[ConvertStep.kind]
+    if EngineStep in status.current:
+        return status.current[ConvertStep]
     return store.readable(graph_id(status.engine)) if status.engine else None
 
 

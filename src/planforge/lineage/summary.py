@@ -7,10 +7,13 @@ from planforge.datasets.formats import PICTURES, format_of
 from planforge.datasets.inputs import Input
 from planforge.datasets.settings import ImageSettings
 from planforge.lineage.ancestry import Ancestry, sample_title
-from planforge.steps.calibrate import CalibrateFacts
+from planforge.steps.accuracy import AccuracyStep
+from planforge.steps.benchmark import BenchmarkStep
+from planforge.steps.calibrate import CalibrateFacts, CalibrateStep
 from planforge.steps.core.keys import keyed
 from planforge.steps.engine import EngineConfig, EngineFacts, graph_id
-from planforge.steps.statistics import SamplesFacts
+from planforge.steps.prepare import PrepareStep
+from planforge.steps.statistics import SamplesFacts, StatisticsStep
 from planforge.store.documents import plain, typed
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
@@ -28,9 +31,9 @@ def summarise(ancestry: Ancestry, engine: Manifest, judged: Iterable[Manifest]) 
     """An engine's lineage. `judged` are its accuracy checks and benchmarks; the last of each kind counts."""
     line = ancestry.line(engine)
     steps: dict[str, Manifest] = {step.slot.kind: step for step in (*line, *judged)}
-    steps["graph"] = ancestry.manifest(graph_id(engine))
-    graph, accuracy, benchmark = steps["graph"], steps.get("accuracy"), steps.get("benchmark")
-    files, config = steps["prepared"].files, EngineConfig.of(engine)
+    graph = ancestry.manifest(graph_id(engine))
+    accuracy, benchmark = steps.get(AccuracyStep.kind), steps.get(BenchmarkStep.kind)
+    files, config = steps[PrepareStep.kind].files, EngineConfig.of(engine)
     settings = {name: value for name, value in graph.settings.items() if name != "device"}
     return {
         "engine": engine.outputs["engine"],
@@ -41,7 +44,7 @@ def summarise(ancestry: Ancestry, engine: Manifest, judged: Iterable[Manifest]) 
         "onnx": files["onnx"],
         "external_data": {role.partition(":")[2]: digest for role, digest in files.items() if role != "onnx"},
         "plugins": keyed(config.libraries),
-        "calibration": _calibration(ancestry.store, steps),
+        "calibration": _calibration(ancestry.store, steps, graph),
         "preprocessing": preprocessing(ancestry.store, accuracy) if accuracy else None,
         "graph": graph.outputs["graph"],
         "settings": settings | {"builder": keyed(config.options)},
@@ -75,10 +78,10 @@ def preprocessing(store: Store, step: Manifest) -> dict[str, Any]:
     }
 
 
-def _calibration(store: Store, steps: dict[str, Manifest]) -> dict[str, Any] | None:
+def _calibration(store: Store, steps: dict[str, Manifest], graph: Manifest) -> dict[str, Any] | None:
     """How an engine was calibrated. FP16 may have samples but no cache, and an imported cache no samples."""
-    ranges = steps.get("calibration_cache")
-    reader = next((step for step in (steps.get("statistics"), ranges) if step and step.datasets), None)
+    statistics, ranges = steps.get(StatisticsStep.kind), steps.get(CalibrateStep.kind)
+    reader = next((step for step in (statistics, ranges) if step and step.datasets), None)
     if not (ranges or reader):
         return None
     listing = (
@@ -86,7 +89,7 @@ def _calibration(store: Store, steps: dict[str, Manifest]) -> dict[str, Any] | N
     )
     return {
         "method": ranges and CalibrateFacts.of(ranges).method,
-        "cache": steps["graph"].outputs.get("calibration_cache"),
+        "cache": graph.outputs.get("calibration_cache"),
         "imported_cache": ranges and ranges.files.get("cache"),
         "dataset": listing["dataset"],
         "preprocessing": reader and preprocessing(store, reader),

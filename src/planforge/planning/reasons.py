@@ -12,6 +12,7 @@ from planforge.sources.files import Listing, Selection, contents_digest
 from planforge.steps.core.keys import canonical
 from planforge.steps.core.revisions import REVISIONS
 from planforge.steps.core.step import Step
+from planforge.steps.engine import EngineStep
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.manifest import Manifest
 
@@ -22,7 +23,7 @@ _UNSPOKEN = {"options", "budget", "search"}  # parts of a step's config that the
 def reasons_for(planner: Planner, step: Step) -> list[str]:
     last = planner.store.head(step.slot)
     if last is None:
-        return [f"{step.kind} has not been made yet" if step.kind != "engine" else "never built"]
+        return ["never built" if isinstance(step, EngineStep) else f"{step.kind} has not been made yet"]
     found = [*planner.revocations.spoil(last), *differences(planner, step, last)]
     return list(dict.fromkeys(found)) or ["its record is missing or damaged"]
 

@@ -10,8 +10,9 @@ from planforge.project.specs import EVERYTHING, EngineSpec, Scope, engine_specs
 from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.messages import Measurement
 from planforge.sources.devices import NeverReachedError
-from planforge.steps.accuracy import AccuracyFacts
-from planforge.steps.benchmark import BenchmarkFacts
+from planforge.steps.accuracy import AccuracyFacts, AccuracyStep
+from planforge.steps.benchmark import BenchmarkFacts, BenchmarkStep
+from planforge.steps.convert import ConvertStep
 from planforge.steps.core.step import Step, with_ancestors
 from planforge.steps.engine import EngineStep, graph_id
 from planforge.store.manifest import Manifest, Slot
@@ -33,7 +34,7 @@ class EngineStatus:
     """The current engine or, where there is none, the last one."""
     steps: tuple[Step, ...] = ()
     """Its own steps, if they could be planned."""
-    current: dict[str, Manifest] = field(default_factory=dict)
+    current: dict[type[Step], Manifest] = field(default_factory=dict)
     """The results of those steps that are made from today's inputs."""
     due: list[Step] = field(default_factory=list)
     """What `build` would visit, in order."""
@@ -43,11 +44,11 @@ class EngineStatus:
 
     @property
     def accuracy(self) -> AccuracyFacts | None:
-        return AccuracyFacts.of(self.current["accuracy"]) if "accuracy" in self.current else None
+        return AccuracyFacts.of(self.current[AccuracyStep]) if AccuracyStep in self.current else None
 
     @property
     def benchmark(self) -> BenchmarkFacts | None:
-        return BenchmarkFacts.of(self.current["benchmark"]) if "benchmark" in self.current else None
+        return BenchmarkFacts.of(self.current[BenchmarkStep]) if BenchmarkStep in self.current else None
 
     @property
     def timing(self) -> Measurement | None:
@@ -66,7 +67,7 @@ def engine_statuses(planner: Planner, scope: Scope = EVERYTHING) -> list[EngineS
 
 def engine_status(planner: Planner, spec: EngineSpec) -> EngineStatus:
     known = (spec, planner.devices.last_known(spec.target), planner.devices.outage(spec.target))
-    slot = Slot("engine", spec.model, spec.variant, spec.target)
+    slot = Slot(EngineStep.kind, spec.model, spec.variant, spec.target)
     try:
         own = tuple(planner.engine_steps(spec))
     except NeverReachedError as error:
@@ -76,17 +77,19 @@ def engine_status(planner: Planner, spec: EngineSpec) -> EngineStatus:
         return EngineStatus(
             *known, "failed", [str(error)], planner.store.head(slot), failure=Failure.of(error)
         )
-    current = {step.kind: result for step in own if (result := planner.status(step).result)}
-    engine = current.get("engine") or planner.store.head(slot)
-    if "engine" in current and engine and engine.needed != engine.parents.keys():
-        current["graph"] = planner.store.readable(graph_id(engine)) or current["graph"]
+    current: dict[type[Step], Manifest] = {
+        type(step): result for step in own if (result := planner.status(step).result)
+    }
+    engine = current.get(EngineStep) or planner.store.head(slot)
+    if EngineStep in current and engine and engine.needed != engine.parents.keys():
+        current[ConvertStep] = planner.store.readable(graph_id(engine)) or current[ConvertStep]
     due = [step for step in with_ancestors(*own) if planner.is_due(step)]
     failure = next(filter(None, (planner.status(step).failure for step in due)), None)
     state: State
     if failure:
         state, reasons = "failed", [failure.message]
-    elif "engine" in current:
-        pending = (step for step in own if step.kind not in current)
+    elif EngineStep in current:
+        pending = (step for step in own if type(step) not in current)
         state, reasons = "fresh", [_pending(planner, step) for step in pending]
     else:
         state = "stale" if engine else "missing"

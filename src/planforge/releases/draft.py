@@ -20,6 +20,8 @@ from planforge.releases.signing.envelopes import key_id, load_private_key
 from planforge.releases.tasks import decode_digests, task_record
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import TensorSpec
+from planforge.steps.accuracy import AccuracyStep
+from planforge.steps.convert import ConvertStep
 from planforge.steps.engine import EngineFacts, EngineStep
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.documents import digest_of
@@ -88,19 +90,21 @@ def _objections(
     if not (accuracy := status.accuracy):
         return [f"it is {_STATES[status.state]} ({'; '.join(status.reasons)}); see `planforge build`"]
     target, latency = status.spec.target, _latency(status)
-    is_same = last and all(
-        last.manifests.get(kind) == step.id for kind, step in status.current.items() if kind != "graph"
-    )
+    is_same = last and _manifests(status).items() <= last.manifests.items()
     return [
         *(
             f"{sentence}, and building again gave the same bytes; change what it is made from"
-            for sentence in planner.revocations.behind(status.current["engine"]).values()
+            for sentence in planner.revocations.behind(status.current[EngineStep]).values()
         ),
-        *gates.dla_objections(planner.store, status.current["engine"]),
+        *gates.dla_objections(planner.store, status.current[EngineStep]),
         *gates.accuracy_objections(accuracy, planner.project.targets[target]),
         *gates.latency_objections(latency, settings.latency_limit(target)),
         *(gates.regressions(accuracy, latency, last, settings) if last and not is_same else ()),
     ]
+
+
+def _manifests(status: EngineStatus) -> dict[str, str]:
+    return {step.kind: result.id for step, result in status.current.items() if step is not ConvertStep}
 
 
 def _latency(status: EngineStatus) -> Timing | None:
@@ -138,8 +142,8 @@ def draft(planner: Planner, ledger: Ledger, name: str, target: str, runner: Runn
     signed_by = key_id(load_private_key(key).public_key()) if key else None
     # Figures are left out: timing or judging the same engines again makes no new release.
     identity = {
-        model: (member.variant, member.manifests["engine"], member.preprocessing, member.check.data)
-        + (member.task, decode_digests(member.task, choices[model].status.current["accuracy"]))
+        model: (member.variant, member.engine_manifest, member.preprocessing, member.check.data)
+        + (member.task, decode_digests(member.task, choices[model].status.current[AccuracyStep]))
         * bool(member.task)
         for model, member in models.items()
     }
@@ -176,7 +180,7 @@ def _last_release(ledger: Ledger, name: str, target: str, settings: ReleaseSetti
 def _member(planner: Planner, choice: Choice, files: dict[str, str]) -> Member:
     """A model's entry in the release. The model's files are added to `files`."""
     spec, steps = choice.status.spec, choice.status.current
-    engine, config = steps["engine"], planner.step(EngineStep, spec).config
+    engine, config = steps[EngineStep], planner.step(EngineStep, spec).config
     facts = EngineFacts.of(engine)
 
     def add(suffix: str, digest: str | None) -> str | None:
@@ -202,17 +206,17 @@ def _member(planner: Planner, choice: Choice, files: dict[str, str]) -> Member:
         engine=str(add("engine", engine.outputs["engine"])),
         sha256=engine.outputs["engine"],
         plugins=plugins,
-        calibration_cache=add("calibration.cache", steps["graph"].outputs.get("calibration_cache")),
+        calibration_cache=add("calibration.cache", steps[ConvertStep].outputs.get("calibration_cache")),
         runtime_cache=add("runtime.cache", compiled if compiled and planner.store.holds(compiled) else None),
         dla_core=config.options.dla_core,
         inputs=tuple(_named(facts.inputs, signature.inputs)),
         outputs=tuple(_named(facts.outputs, signature.outputs)),
         profiles=config.profiles,
-        preprocessing=preprocessing(planner.store, steps["accuracy"]),
+        preprocessing=preprocessing(planner.store, steps[AccuracyStep]),
         builder=config.options,
-        accuracy=steps["accuracy"].facts,
+        accuracy=steps[AccuracyStep].facts,
         latency=choice.latency,
-        manifests={kind: step.id for kind, step in steps.items() if kind != "graph"},
+        manifests=_manifests(choice.status),
         chosen_because=choice.because,
         task=task_record(planner.model(spec.model).task, planner.project.path.parent),
     )

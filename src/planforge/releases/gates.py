@@ -113,7 +113,7 @@ def require_shippable(planner: Planner, release: Release, target: str) -> None:
     store, problems = planner.store, []
     settings = planner.project.releases.get(release.name)
     for model, member in release.models.items():
-        engine = store.manifest(member.manifests["engine"])
+        engine = store.manifest(member.engine_manifest)
         judgement = _last_judgement(store, engine, member)
         objections = [
             *planner.revocations.behind(engine).values(),
@@ -130,7 +130,7 @@ def require_shippable(planner: Planner, release: Release, target: str) -> None:
 def failed_gates(planner: Planner, release: Release, model: str, target: str) -> list[str]:
     """Why an engine that passed when it was released does not pass today."""
     member = release.models[model]
-    judgement = _last_judgement(planner.store, planner.store.manifest(member.manifests["engine"]), member)
+    judgement = _last_judgement(planner.store, planner.store.manifest(member.engine_manifest), member)
     if AccuracyFacts.of(judgement).verdict == "fail":
         return [_failure(AccuracyFacts.of(judgement))]
     return _misses_todays_gates(planner, judgement, member, model, target)
@@ -172,7 +172,7 @@ def _failure(facts: AccuracyFacts) -> str:
 
 def _last_judgement(store: Store, engine: Manifest, member: Member) -> Manifest:
     """The engine's latest accuracy check for this variant. Others may share it, with other gates."""
-    judgements = [store.manifest(member.manifests["accuracy"])]
+    judgements = [store.manifest(member.check_manifest)]
     for record_id in store.findings(engine):
         with suppress(DamagedRecordError):  # the planner has it judged again
             judgements.append(store.manifest(record_id))

@@ -63,7 +63,7 @@ def history(planner: Planner, name: str, target: str) -> ReleaseHistory:
 
 def _listed(planner: Planner, ledger: Ledger, release_id: str, live_at: list[str]) -> ListedRelease:
     release, store = ledger.release(release_id), planner.store
-    engines = [store.manifest(member.manifests["engine"]) for member in release.models.values()]
+    engines = [store.manifest(member.engine_manifest) for member in release.models.values()]
     return ListedRelease(
         id=release.id,
         target=release.target,

@@ -20,7 +20,8 @@ from planforge.sources.files import Listing, contents_digest
 from planforge.steps.accuracy import AccuracyStep
 from planforge.steps.core import revisions
 from planforge.steps.core.keys import canonical
-from planforge.steps.engine import EngineConfig, graph_id
+from planforge.steps.core.step import Step
+from planforge.steps.engine import EngineConfig, EngineStep, graph_id
 from planforge.steps.rescore import ReleasedModel, RescoreConfig, RescoreStep
 from planforge.store.documents import typed
 from planforge.store.hashes import HashedFile
@@ -36,17 +37,17 @@ class Incumbent:
         self.member = release.models[today.model.name]
         self._planner, self._store, self._today = planner, planner.store, today
         self._home = planner.project.path.parent
-        self._check = self._store.manifest(self.member.manifests["accuracy"])
-        self._engine = self._store.manifest(self.member.manifests["engine"])
+        self._check = self._store.manifest(self.member.check_manifest)
+        self._engine = self._store.manifest(self.member.engine_manifest)
 
-    def is_same_as(self, current: Mapping[str, Manifest]) -> bool:
+    def is_same_as(self, current: Mapping[type[Step], Manifest]) -> bool:
         """Whether these results are of the same engine, fed and decoded in the same way."""
-        check, task = current["accuracy"], task_record(self._today.model.task, self._home)
+        check, task = current[AccuracyStep], task_record(self._today.model.task, self._home)
         then, now = (canonical(each.settings["budget"]["inputs"]) for each in (self._check, check))
         reads_alike = not self.member.task or (
             self.member.task == task and decode_digests(task, self._check) == decode_digests(task, check)
         )
-        return self.member.sha256 == current["engine"].outputs["engine"] and then == now and reads_alike
+        return self.member.sha256 == current[EngineStep].outputs["engine"] and then == now and reads_alike
 
     def comparable_score(self, task: Task) -> float | None:
         """Its recorded score, if running it on today's validation set would only repeat that."""

@@ -47,7 +47,7 @@ class LiveGate:
         if limit is None:
             return
         accuracy, today = (
-            AccuracyFacts.of(status.current["accuracy"]),
+            AccuracyFacts.of(status.current[AccuracyStep]),
             self._planner.step(AccuracyStep, status.spec),
         )
         rivals = {
@@ -137,4 +137,4 @@ def graphs_to_keep(planner: Planner, release: Release) -> Iterator[str]:
     settings, store = planner.project.releases.get(release.name), planner.store
     for member in release.models.values() if settings and settings.max_task_drop is not None else ():
         with suppress(DamagedRecordError):
-            yield from store.manifest(graph_id(store.manifest(member.manifests["engine"]))).outputs.values()
+            yield from store.manifest(graph_id(store.manifest(member.engine_manifest))).outputs.values()

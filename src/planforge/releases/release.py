@@ -6,7 +6,8 @@ from typing import Any
 
 from planforge.runtime.inference.release import FORMAT, RECORD
 from planforge.runtime.messages import BuilderOptions, Fingerprint, Profile, Shape, TensorSpec
-from planforge.steps.accuracy import AccuracyFacts
+from planforge.steps.accuracy import AccuracyFacts, AccuracyStep
+from planforge.steps.engine import EngineStep
 from planforge.store.store import Store
 
 STATEMENT = "provenance.json"
@@ -58,6 +59,14 @@ class Member:
     chosen_because: str
     task: dict[str, Any] | None = None
     """The model's `task` section, with its class names and defaults. Its figures are under `accuracy`."""
+
+    @property
+    def engine_manifest(self) -> str:
+        return self.manifests[EngineStep.kind]
+
+    @property
+    def check_manifest(self) -> str:
+        return self.manifests[AccuracyStep.kind]
 
     @property
     def check(self) -> AccuracyFacts:

@@ -10,11 +10,11 @@ from planforge.reports.row import Row
 from planforge.reports.subjects import Subject
 from planforge.reports.text import one_line
 from planforge.runtime.messages import Latency, Measurement, Shape
-from planforge.steps.accuracy import AccuracyFacts, TaskFacts
-from planforge.steps.baseline import BaselineFacts
+from planforge.steps.accuracy import AccuracyFacts, AccuracyStep, TaskFacts
+from planforge.steps.baseline import BaselineFacts, BaselineStep
 from planforge.steps.benchmark import BenchmarkFacts
-from planforge.steps.convert import ConvertFacts
-from planforge.steps.engine import EngineConfig, EngineFacts
+from planforge.steps.convert import ConvertFacts, ConvertStep
+from planforge.steps.engine import EngineConfig, EngineFacts, EngineStep
 from planforge.store.manifest import Manifest
 
 Columns = dict[str, Any]
@@ -24,25 +24,24 @@ def rows_of(subject: Subject) -> list[Row]:
     """A row for each timed shape, or one with no timings. The caller applies the subject's `gap`."""
     slot, results = subject.slot, subject.results
     shared: Columns = {
-        "kind": "baseline" if slot.kind == "baseline" else "engine",
+        "kind": "baseline" if slot.kind == BaselineStep.kind else "engine",
         "model": slot.model,
         "variant": slot.variant,
         "target": slot.target,
         "asked_precision": subject.precision,
     }
-    if "engine" in results:
-        shared |= _engine(results["engine"], ConvertFacts.of(results["graph"]))
-    if "accuracy" in results:
-        shared |= _accuracy(AccuracyFacts.of(results["accuracy"]))
-    timed = results.get(slot.kind)
-    if timed is None:
+    if EngineStep in results:
+        shared |= _engine(results[EngineStep], ConvertFacts.of(results[ConvertStep]))
+    if AccuracyStep in results:
+        shared |= _accuracy(AccuracyFacts.of(results[AccuracyStep]))
+    if not (timed := subject.timed):
         return [Row(**shared, status="missing")]
     shared |= {"recorded_at": timed.created, "manifest": timed.id}
-    if slot.kind == "baseline":
+    if slot.kind == BaselineStep.kind:
         return [Row(**shared, **_baseline(timed, subject.first_input), status="measured")]
     benchmark = BenchmarkFacts.of(timed)
     measured = [
-        Row(**shared, **_measurement(each, results["engine"]), status="measured")
+        Row(**shared, **_measurement(each, results[EngineStep]), status="measured")
         for each in benchmark.measurements
     ]
     return measured or [Row(**shared, status="no_gpu", reason=benchmark.reason)]

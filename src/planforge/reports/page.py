@@ -21,7 +21,9 @@ from planforge.reports.table import Table
 from planforge.reports.text import printable, size
 from planforge.runtime.files import write_atomically
 from planforge.runtime.progress import SILENT, Reporter
-from planforge.steps.convert import summary_of
+from planforge.steps.accuracy import AccuracyStep
+from planforge.steps.convert import ConvertStep, summary_of
+from planforge.steps.engine import EngineStep
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.manifest import Manifest
 
@@ -109,14 +111,14 @@ class _Page:
 
     def _engine(self, rows: list[Row]) -> EngineView:
         results = self._results[rows[0].place]
-        engine = results["engine"]
+        engine = results[EngineStep]
         trees = [
             tree for tree in self._graph.came_from(engine.outputs["engine"]) if tree.manifest == engine.id
         ]
-        return EngineView(rows, self._lifted(results["graph"]), _branches(trees))
+        return EngineView(rows, self._lifted(results[ConvertStep]), _branches(trees))
 
     def _losses_of(self, row: Row) -> Losses | None:
-        check = self._results[row.place].get("accuracy")
+        check = self._results[row.place].get(AccuracyStep)
         try:
             return self._losses.read(row.model, f"{row.variant} · {row.target}", check) if check else None
         except DamagedRecordError as error:

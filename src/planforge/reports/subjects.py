@@ -8,6 +8,7 @@ from planforge.planning.status import EngineStatus, engine_statuses
 from planforge.reports.row import Status
 from planforge.runtime.errors import PlanforgeError
 from planforge.steps.baseline import BaselineStep
+from planforge.steps.benchmark import BenchmarkStep
 from planforge.steps.core.step import Step
 from planforge.store.manifest import Manifest, Slot
 
@@ -25,10 +26,14 @@ class Subject:
     slot: Slot
     """The slot of the step that times it."""
     precision: str
-    results: dict[str, Manifest] = field(default_factory=dict)
+    results: dict[type[Step], Manifest] = field(default_factory=dict)
     gap: Gap | None = None
     first_input: str | None = None
     """For a baseline, the name of the model's first input, whose first dimension is the batch."""
+
+    @property
+    def timed(self) -> Manifest | None:
+        return self.results.get(BenchmarkStep) or self.results.get(BaselineStep)
 
 
 def subjects_of(planner: Planner, statuses: Sequence[EngineStatus] | None = None) -> list[Subject]:
@@ -53,7 +58,7 @@ def baseline_steps(planner: Planner) -> Iterator[Step]:
 
 def _engine(status: EngineStatus) -> Subject:
     spec = status.spec
-    slot = Slot("benchmark", spec.model, spec.variant, spec.target)
+    slot = Slot(BenchmarkStep.kind, spec.model, spec.variant, spec.target)
     return Subject(slot, spec.settings.precision, status.current, _gap(status))
 
 
@@ -63,14 +68,14 @@ def _gap(status: EngineStatus) -> Gap | None:
     reason = "; ".join(status.reasons)
     if status.state != "fresh":
         return Gap(status.state, reason)
-    return None if "benchmark" in status.current else Gap("stale", reason)
+    return None if BenchmarkStep in status.current else Gap("stale", reason)
 
 
 def _baseline(planner: Planner, step: Step) -> Subject:
     status = planner.status(step)
     if status.result:
         first_input = next((spec.name for spec in planner.model(step.slot.model).signature.inputs), None)
-        return Subject(step.slot, "fp32", {"baseline": status.result}, first_input=first_input)
+        return Subject(step.slot, "fp32", {BaselineStep: status.result}, first_input=first_input)
     failure = status.failure
     gap = Gap("failed", failure.message) if failure else Gap("missing", "it has not been timed yet")
     return Subject(step.slot, "fp32", gap=gap)

@@ -52,7 +52,7 @@ def update_table(planner: Planner, reporter: Reporter = SILENT) -> Table:
         planner.reassess()
         table = read_table(planner, reporter)
         for subject in table.subjects:
-            if subject.slot.kind in subject.results:  # it has been timed
+            if subject.timed:
                 BenchmarkHistory(store).add(rows_of(subject))
         write_files(table.rows, table_folder(store))
         note_written(store, table.version)

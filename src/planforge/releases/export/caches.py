@@ -15,7 +15,7 @@ from planforge.runtime.deploy.deployment import inside
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.files import write_atomically
 from planforge.steps.convert import ConvertFacts, ConvertStep, summary_of
-from planforge.steps.engine import graph_id
+from planforge.steps.engine import EngineStep, graph_id
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
@@ -47,7 +47,7 @@ def write(request: ExportRequest) -> Exported:
 
 def released_caches(store: Store, release: Release) -> list[JudgedCache]:
     found = [
-        _cache_of(store, model, member.variant, store.manifest(member.manifests["engine"]))
+        _cache_of(store, model, member.variant, store.manifest(member.engine_manifest))
         for model, member in release.models.items()
         if member.calibration_cache
     ]
@@ -70,7 +70,7 @@ def current_caches(planner: Planner, name: str, target: str) -> list[JudgedCache
         objections = {status.spec.variant: list(_objections(planner, status)) for status in statuses}
         chosen = next((status for status in statuses if not objections[status.spec.variant]), None)
         if chosen:
-            found.append(_cache_of(planner.store, model, chosen.spec.variant, chosen.current["engine"]))
+            found.append(_cache_of(planner.store, model, chosen.spec.variant, chosen.current[EngineStep]))
         elif statuses:
             listed = "".join(
                 f"\n  {variant}: {each}" for variant, told in objections.items() for each in told
@@ -96,7 +96,7 @@ def _objections(planner: Planner, status: EngineStatus) -> Iterator[str]:
     if not (accuracy := status.accuracy):
         yield f"it is not current ({'; '.join(status.reasons)}); run `planforge build`"
         return
-    yield from planner.revocations.behind(status.current["engine"]).values()
+    yield from planner.revocations.behind(status.current[EngineStep]).values()
     if accuracy.verdict == "fail":
         yield f"its engine failed its accuracy check: {'; '.join(accuracy.failures)}"
 

@@ -15,15 +15,13 @@ _BUILDER = "urn:planforge:builder"
 
 def member_lineage(ancestry: Ancestry, member: Member) -> Lineage:
     """A released engine's lineage, with the verdict and the latency that it was released on."""
-    steps = {kind: ancestry.manifest(record_id) for kind, record_id in member.manifests.items()}
-    return summarise(ancestry, steps.pop("engine"), steps.values())
+    steps = map(ancestry.manifest, member.manifests.values())
+    return summarise(ancestry, ancestry.manifest(member.engine_manifest), steps)
 
 
 def statement_for(store: Store, release: Release) -> dict[str, Any]:
     ancestry = Ancestry(store)
-    engines = {
-        model: ancestry.manifest(member.manifests["engine"]) for model, member in release.models.items()
-    }
+    engines = {model: ancestry.manifest(member.engine_manifest) for model, member in release.models.items()}
     lines = {model: ancestry.line(engine) for model, engine in engines.items()}
     sources = {
         (f"{model}: {source.title}", source.sha256): None
