@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from planforge.steps.core.records import libraries_of
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
@@ -79,9 +80,9 @@ def files_of(step: Manifest) -> Iterator[SourceFile]:
     """The user's files that a step read, other than samples."""
     for role, digest in step.files.items():
         yield SourceFile(title_of(role), digest)
-    for index, library in enumerate(step.settings.get("libraries", ())):
-        if library["on_target"]:
-            yield SourceFile(title_of(f"plugin:{index}"), library["sha256"])
+    for index, library in enumerate(libraries_of(step)):
+        if library.on_target:
+            yield SourceFile(title_of(f"plugin:{index}"), library.sha256)
 
 
 def products(step: Manifest) -> dict[str, str]:

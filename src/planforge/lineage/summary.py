@@ -4,17 +4,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from planforge.datasets.formats import PICTURES, format_of
-from planforge.datasets.inputs import Input
 from planforge.datasets.settings import ImageSettings
 from planforge.lineage.ancestry import Ancestry, sample_title
 from planforge.steps.accuracy import AccuracyStep
 from planforge.steps.benchmark import BenchmarkStep
 from planforge.steps.calibrate import CalibrateFacts, CalibrateStep
 from planforge.steps.core.keys import keyed
+from planforge.steps.core.records import inputs_of
 from planforge.steps.engine import EngineConfig, EngineFacts, graph_id
 from planforge.steps.prepare import PrepareStep
 from planforge.steps.statistics import SamplesFacts, StatisticsStep
-from planforge.store.documents import plain, typed
+from planforge.store.documents import plain
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
@@ -69,11 +69,10 @@ def preprocessing(store: Store, step: Manifest) -> dict[str, Any]:
         store.records.get(record)["samples"] for role, record in step.datasets.items() if role != "expected"
     )
     pictures = any(format_of(sample["name"]) is PICTURES for samples in listed for sample in samples)
-    inputs = typed(list[Input], (step.settings.get("budget") or step.settings)["inputs"])
     return {
         each.name: plain(each.image or ImageSettings())
         | {"channels": "first" if each.channel_axis == -3 else "last"}
-        for each in inputs
+        for each in inputs_of(step)
         if each.channel_axis and each.value is None and (each.image or pictures)
     }
 

@@ -10,6 +10,7 @@ from planforge.lineage.ancestry import sample_title, title_of
 from planforge.planning.planner import Planner
 from planforge.sources.files import Listing, Selection, contents_digest
 from planforge.steps.core.keys import canonical
+from planforge.steps.core.records import revisions_of
 from planforge.steps.core.revisions import REVISIONS
 from planforge.steps.core.step import Step
 from planforge.steps.engine import EngineStep
@@ -32,7 +33,7 @@ def differences(planner: Planner, step: Step, old: Manifest) -> Iterator[str]:
     kind = step.kind.replace("_", " ")
     if old.recipe != step.recipe:
         yield f"an upgrade of planforge changed how the {kind} is made"
-    revised = [name for name in step.config.revisions if name not in old.settings.get("revisions", ())]
+    revised = [name for name in step.config.revisions if name not in revisions_of(old)]
     if old.libraries.get("planforge") != __version__:  # or else the user's own change brought them in
         yield from (f"an upgrade of planforge changed the {kind}: {REVISIONS[name]}" for name in revised)
     if fault := step.fault_in(old):

@@ -11,7 +11,7 @@ from planforge.project.specs import EngineSpec, Scope, engine_specs
 from planforge.releases.release import Member, Release, Timing
 from planforge.runtime.builder.layers import why_not_on_dla
 from planforge.runtime.errors import PlanforgeError
-from planforge.steps.accuracy import AccuracyFacts, shares_task_setting, verdict_of, was_judged_by
+from planforge.steps.accuracy import AccuracyFacts, judged_task, verdict_of, was_judged_by
 from planforge.steps.engine import EngineConfig, layers_of
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.manifest import Manifest
@@ -152,7 +152,9 @@ def _misses_todays_gates(
 
 def _shortfalls(planner: Planner, judgement: Manifest, spec: EngineSpec) -> list[str]:
     task, settings = planner.project.models[spec.model].task, spec.accuracy
-    same_type, same_boxes = (shares_task_setting(judgement, task, name) for name in ("type", "confidence"))
+    judged = judged_task(judgement)
+    same_type = judged and task and judged.type == task.type
+    same_boxes = judged and task and judged.confidence == task.confidence
     if was_judged_by(judgement, settings) and (not spec.by_task or (same_type and same_boxes)):
         return []
     from planforge.accuracy.review import shortfalls  # an audit seldom needs NumPy

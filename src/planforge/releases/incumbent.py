@@ -17,13 +17,13 @@ from planforge.releases.tasks import decode_digests, task_from_record, task_reco
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Plugin
 from planforge.sources.files import Listing, contents_digest
-from planforge.steps.accuracy import AccuracyStep
+from planforge.steps.accuracy import AccuracyStep, could_run_on_cpu
 from planforge.steps.core import revisions
-from planforge.steps.core.keys import canonical
+from planforge.steps.core.keys import canonical, keyed
+from planforge.steps.core.records import inputs_of, revisions_of
 from planforge.steps.core.step import Step
 from planforge.steps.engine import EngineConfig, EngineStep, graph_id
 from planforge.steps.rescore import ReleasedModel, RescoreConfig, RescoreStep
-from planforge.store.documents import typed
 from planforge.store.hashes import HashedFile
 from planforge.store.manifest import Manifest
 from planforge.tasks.settings import TaskSettings
@@ -43,7 +43,7 @@ class Incumbent:
     def is_same_as(self, current: Mapping[type[Step], Manifest]) -> bool:
         """Whether these results are of the same engine, fed and decoded in the same way."""
         check, task = current[AccuracyStep], task_record(self._today.model.task, self._home)
-        then, now = (canonical(each.settings["budget"]["inputs"]) for each in (self._check, check))
+        then, now = (canonical(keyed(inputs_of(each))) for each in (self._check, check))
         reads_alike = not self.member.task or (
             self.member.task == task and decode_digests(task, self._check) == decode_digests(task, check)
         )
@@ -55,7 +55,7 @@ class Incumbent:
             self._listing is not None
             and contents_digest(self._listing) == self._today.datasets["validation"].digest
             and self._check.recipe == AccuracyStep.recipe
-            and set(self._revisions) <= set(self._check.settings.get("revisions", ()))
+            and set(self._revisions) <= revisions_of(self._check)
             and (self.member.check.basis == "measured" or not self._runs_on_gpu)
         )
         return self._recorded(task) if is_comparable else None
@@ -63,7 +63,7 @@ class Incumbent:
     def rescore_step(self, task: Task) -> RescoreStep:
         """Raises InputError with the reason if it cannot be run, or its score would mean nothing."""
         today, measured, built = self._today, self._runs_on_gpu, EngineConfig.of(self._engine)
-        if not (measured or self._check.settings["runs_on_cpu"]):
+        if not (measured or could_run_on_cpu(self._check)):
             raise InputError("its graph has plugins, and the target has no GPU that can load its engine")
         parents = {"engine": self._engine, "graph": self._store.manifest(graph_id(self._engine))}
         runs = parents["engine" if measured else "graph"].outputs
@@ -105,7 +105,7 @@ class Incumbent:
     @cached_property
     def _inputs(self) -> tuple[Input, ...]:
         """A manifest spells out the default `image` of every input, even of one that takes arrays."""
-        stored = typed(list[Input], self._check.settings["budget"]["inputs"])
+        stored = inputs_of(self._check)
         return tuple(replace(each, image=None) if each.image == ImageSettings() else each for each in stored)
 
     @cached_property

@@ -254,7 +254,12 @@ def was_judged_by(check: Manifest, settings: AccuracySettings) -> bool:
     return bool(check.settings["budget"]["accuracy"] == keyed(settings))
 
 
-def shares_task_setting(check: Manifest, task: TaskSettings | None, name: str) -> bool:
-    """Whether a check's task had the same value for a setting. Not if either side has no task."""
-    judged = check.settings["budget"].get("task")
-    return bool(judged and task and judged.get(name) == keyed(task).get(name))
+def could_run_on_cpu(check: Manifest) -> bool:
+    return bool(check.settings["runs_on_cpu"])
+
+
+def judged_task(check: Manifest) -> TaskSettings | None:
+    """A check's task, with only the settings that its gates depend on: `type` and `confidence`."""
+    task = check.settings["budget"].get("task", {})
+    kept = {name: task[name] for name in ("type", "confidence") if name in task}
+    return TaskSettings.model_validate(kept) if kept else None

@@ -8,7 +8,7 @@ from planforge.accuracy.settings import AccuracySettings
 from planforge.datasets.inputs import Input
 from planforge.runtime.messages import Fingerprint, Plugin
 from planforge.sources.plugins import Library
-from planforge.store.documents import plain
+from planforge.store.documents import plain, typed
 from planforge.store.manifest import Manifest
 from planforge.tasks.settings import TaskSettings
 
@@ -64,3 +64,19 @@ class AccuracyBudget(BaseModel, frozen=True, defer_build=True):
     accuracy: AccuracySettings
     inputs: tuple[Input, ...]
     task: TaskSettings | None = None
+
+
+# Stored settings have no paths, so a config with a user's function cannot be read back whole.
+
+
+def revisions_of(step: Manifest) -> set[str]:
+    return set(step.settings.get("revisions", ()))
+
+
+def libraries_of(step: Manifest) -> list[Library]:
+    return typed(list[Library], step.settings.get("libraries", ()))
+
+
+def inputs_of(step: Manifest) -> list[Input]:
+    """How a step fed the model. Each has its `image` spelled out, even one that takes arrays."""
+    return typed(list[Input], (step.settings.get("budget") or step.settings)["inputs"])
