@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+from planforge.lineage.summary import Lineage
 from planforge.runtime.deploy.inventory import ScannedFile
 from planforge.runtime.errors import InputError
 
@@ -22,7 +23,7 @@ class Finding:
     host: str | None
     verdict: Verdict
     reasons: list[str]
-    lineage: dict[str, Any] = field(default_factory=dict)
+    lineage: Lineage = field(default_factory=Lineage)
     sha256: str | None = None
     release: str | None = None
     """The release that should be at this path, as NAME@ID."""
@@ -35,7 +36,7 @@ class Finding:
         file: ScannedFile,
         host: str | None,
         evidence: Mapping[Verdict, Sequence[str]],
-        lineage: dict[str, Any],
+        lineage: Lineage,
         release: str | None,
     ) -> "Finding":
         """`evidence` has the reasons for each verdict. The worst verdict wins, and all reasons are kept."""

@@ -5,9 +5,10 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from planforge.audit.findings import Finding, Verdict, foreign
+from planforge.lineage.summary import Lineage
 from planforge.releases.release import ENVELOPE, STATEMENT
 from planforge.releases.signing import envelopes
 from planforge.runtime.deploy.inventory import Inventory, Scan, ScannedFile
@@ -27,7 +28,7 @@ class _Attested:
 
     release: str | None = None
     files: dict[str, str] = field(default_factory=dict)
-    lineage: dict[str, Any] = field(default_factory=dict)
+    lineage: dict[str, Lineage] = field(default_factory=dict)
     doubt: dict[Verdict, list[str]] = field(default_factory=dict)
 
 

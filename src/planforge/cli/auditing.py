@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -19,6 +19,7 @@ from planforge.store.store import Store
 if TYPE_CHECKING:
     from planforge.audit.findings import Finding
     from planforge.audit.tracing import Trace
+    from planforge.lineage.summary import Lineage
     from planforge.lineage.trees import Node
 
 Reference = Annotated[
@@ -163,7 +164,7 @@ def _told(finding: "Finding") -> Iterator[str]:
     yield from (f"  {name:<14}{value}" for name, value in rows if value)
 
 
-def _lineage_rows(known: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
+def _lineage_rows(known: "Lineage") -> Iterator[tuple[str, str | None]]:
     if not known:
         return
     yield "engine", f"{known['model']}/{known['variant']} for {known['target']}, {known['precision']}"

@@ -1,7 +1,7 @@
 """All that is known of how an engine was made, as one JSON document."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from planforge.datasets.formats import PICTURES, format_of
 from planforge.datasets.settings import ImageSettings
@@ -18,7 +18,41 @@ from planforge.store.documents import plain
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
-Lineage = dict[str, Any]
+
+class CalibrationLineage(TypedDict):
+    method: str | None
+    cache: str | None
+    imported_cache: str | None
+    dataset: str | None
+    preprocessing: dict[str, Any] | None
+    skipped: dict[str, str]
+    samples: list[dict[str, str | None]]
+
+
+class Lineage(TypedDict, total=False):
+    """It has every field or, for a file that has no record, none."""
+
+    engine: str
+    model: str
+    variant: str | None
+    target: str | None
+    precision: str
+    onnx: str
+    external_data: dict[str, str]
+    plugins: list[dict[str, Any]]
+    calibration: CalibrationLineage | None
+    preprocessing: dict[str, Any] | None
+    graph: str
+    settings: dict[str, Any]
+    timing_cache: dict[Literal["read", "left"], str | None]
+    device: dict[str, Any]
+    tensorrt: str
+    accuracy: dict[str, Any] | None
+    latency: dict[str, Any] | None
+    created: str
+    run: str | None
+    libraries: dict[str, str]
+    manifests: dict[str, str]
 
 
 def findings(ancestry: Ancestry, engines: Iterable[Manifest]) -> list[Manifest]:
@@ -77,7 +111,7 @@ def preprocessing(store: Store, step: Manifest) -> dict[str, Any]:
     }
 
 
-def _calibration(store: Store, steps: dict[str, Manifest], graph: Manifest) -> dict[str, Any] | None:
+def _calibration(store: Store, steps: dict[str, Manifest], graph: Manifest) -> CalibrationLineage | None:
     """How an engine was calibrated. FP16 may have samples but no cache, and an imported cache no samples."""
     statistics, ranges = steps.get(StatisticsStep.kind), steps.get(CalibrateStep.kind)
     reader = next((step for step in (statistics, ranges) if step and step.datasets), None)
