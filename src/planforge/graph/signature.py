@@ -39,6 +39,14 @@ class Signature:
     metadata: dict[str, str] = field(kw_only=True)
     """What its exporter wrote into it, such as the names of its classes."""
 
+    def fixed_output_shapes(self) -> dict[str, list[int | None]] | None:
+        """The outputs' shapes, if the file fixes every size but the batch's."""
+        shapes = {
+            output.name: [size if isinstance(size, int) and size > 0 else None for size in output.shape]
+            for output in self.outputs
+        }
+        return shapes if all(shape and all(shape[1:]) for shape in shapes.values()) else None
+
 
 def require_buildable(signature: Signature, device: Device, has_plugins: bool) -> None:
     """Refuse ops that the target lacks even after preparation, unless its plugins might supply them."""

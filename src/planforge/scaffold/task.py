@@ -15,7 +15,7 @@ from planforge.scaffold.splits import Data
 from planforge.tasks.maps import ClassMap, choose_map
 from planforge.tasks.settings import TaskSettings
 from planforge.tasks.table import TASKS
-from planforge.tasks.tags import require_known_types
+from planforge.tasks.tags import entity_types, require_known_types
 
 IMAGENET_CLASSES = (1000, 1001)
 _SHAPES = "the outputs' shapes"
@@ -69,7 +69,9 @@ def guess_task(model: ModelFile, data: Data | None) -> TaskGuess:
         guess = _detector(model, task) if task.value == "detect" else _without_head(model, task, data)
         if task.value == "tokens":
             tags = TaskSettings(type="tokens", classes=guess.classes.value if guess.classes else None)
-            require_known_types(tags, labels.tags if labels else (), labels.path if labels else model.onnx)
+            entity_types(tags)
+            if labels:
+                require_known_types(tags, labels)
     except InputError as error:
         if labels and labels.format != "CoNLL":
             raise InputError(f"{error}. To get a project file for that, run `init` without labels") from None

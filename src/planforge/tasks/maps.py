@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from planforge.datasets.inputs import Input
+from planforge.datasets.inputs import Input, picture_input
+from planforge.graph.signature import Signature
 from planforge.runtime.errors import InputError
+from planforge.tasks.settings import TaskSettings
 
 Outputs = Mapping[str, tuple[Sequence[int], str]]
 """The shape and type of each."""
@@ -18,6 +20,13 @@ class ClassMap:
     classes: int
     holds_indices: bool
     """Rather than scores."""
+
+
+def require_map(task: TaskSettings, signature: Signature, inputs: Sequence[Input]) -> None:
+    picture = picture_input(inputs, task.type)
+    if (shapes := signature.fixed_output_shapes()) is not None:
+        maps = {each.name: ([n or 1 for n in shapes[each.name]], each.dtype) for each in signature.outputs}
+        choose_map(maps, picture, picture.picture_size(picture.range.opt), task.class_count)
 
 
 def choose_map(outputs: Outputs, picture: Input, size: tuple[int, int], classes: int | None) -> ClassMap:

@@ -1,4 +1,4 @@
-"""The table of tasks. The planner reads it, so a task's evaluator is imported only when used."""
+"""The table of tasks. The planner reads it, so a task's code is imported only when used."""
 
 from dataclasses import dataclass
 from pkgutil import resolve_name
@@ -23,6 +23,10 @@ class Task:
     label_formats: tuple[LabelFormat, ...]
     evaluator_path: str
     """`module:class`."""
+    model_check: str | None = None
+    """`module:function`, without NumPy, that refuses a model by the task, its signature and its inputs."""
+    label_check: str | None = None
+    """The same for labels in one of `label_formats`. It takes the task and the labels."""
 
     @property
     def evaluator(self) -> "type[Evaluator[Any]]":
@@ -45,6 +49,7 @@ TASKS = {
         labels="`labels` with COCO JSON or a folder of YOLO files, or a data.yaml as the `path`",
         label_formats=("COCO JSON", "YOLO files", "data.yaml"),
         evaluator_path="planforge.tasks.detect.evaluator:Detection",
+        model_check="planforge.tasks.detect.head:require_head",
     ),
     "segment": Task(
         metric="miou",
@@ -53,6 +58,7 @@ TASKS = {
         labels="`labels` with a folder of masks",
         label_formats=("masks",),
         evaluator_path="planforge.tasks.segment:Segmentation",
+        model_check="planforge.tasks.maps:require_map",
     ),
     "tokens": Task(
         metric="f1",
@@ -61,6 +67,8 @@ TASKS = {
         labels="a CoNLL file as the `path`, with a `tokenizer`",
         label_formats=("CoNLL",),
         evaluator_path="planforge.tasks.tokens:Tagging",
+        model_check="planforge.tasks.tags:require_tags",
+        label_check="planforge.tasks.tags:require_known_types",
     ),
 }
 BY_METRIC = {task.metric: task for task in TASKS.values()}

@@ -1,10 +1,12 @@
 """Whether a tagger's classes, its outputs and its labels fit together. The planner asks too."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
+from planforge.datasets.inputs import Input
+from planforge.datasets.labels.files import LabelFiles
 from planforge.datasets.sentences import ENTITY_TAG
 from planforge.datasets.sources import some_of
+from planforge.graph.signature import Signature
 from planforge.runtime.errors import InputError
 from planforge.tasks.settings import TaskSettings
 
@@ -30,14 +32,21 @@ def entity_types(task: TaskSettings) -> list[str]:
     )
 
 
-def require_known_types(task: TaskSettings, tags: Iterable[str], path: Path) -> None:
+def require_known_types(task: TaskSettings, labels: LabelFiles) -> None:
     """The letters may differ, since labels and model need not share a scheme."""
     known = entity_types(task)
-    if strays := set(types_in(tags)) - set(known):
+    if strays := set(types_in(labels.tags)) - set(known):
         raise InputError(
-            f"{path} tags entities as {some_of(strays, 8)}, but the task's `classes` have only "
+            f"{labels.path} tags entities as {some_of(strays, 8)}, but the task's `classes` have only "
             f"{some_of(known, 20)}; rename those tags, or change them to O"
         )
+
+
+def require_tags(task: TaskSettings, signature: Signature, _: Sequence[Input]) -> None:
+    entity_types(task)
+    if all(output.shape for output in signature.outputs):
+        declared = {output.name: (output.shape, output.dtype) for output in signature.outputs}
+        choose_tags(declared, len(task.class_names))
 
 
 def choose_tags(outputs: Mapping[str, tuple[Sequence[object], str]], classes: int) -> str:

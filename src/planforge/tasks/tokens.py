@@ -45,7 +45,7 @@ class Tagging(CountingEvaluator):
         self._places: dict[tuple[int, int], list[int | None]] = {}
         self._gives_indices = False
         if setup.labels:
-            require_known_types(setup.settings, setup.labels.tags, setup.labels.path)
+            require_known_types(setup.settings, setup.labels)
 
     def read(self, comparison: Comparison) -> list[Counts]:
         outputs = {name: (array.shape, array.dtype.name) for name, array in comparison.reference.items()}
