@@ -161,14 +161,14 @@ def test_a_broken_model_holds_up_no_other(daemon, folder):
     assert asked(daemon.sense()) == [("desktop", {"right"})]
 
 
-@pytest.mark.parametrize("passing", [False, True])
-def test_a_failure_with_the_same_key_is_tried_again_only_if_it_may_pass(daemon, folder, passing):
+@pytest.mark.parametrize("transient", [False, True])
+def test_a_failure_with_the_same_key_is_tried_again_only_if_it_may_pass(daemon, folder, transient):
     replace_model(folder, "right", seed=6)
     planner = folder.planner()
     step = PrepareStep.of(planner.model("right"))
-    planner.failures.put(step.slot, step.key({}), Failure("it broke", passing=passing))
+    planner.failures.put(step.slot, step.key({}), Failure("it broke", transient=transient))
     update_table(folder.planner())
-    if passing:
+    if transient:
         assert asked(daemon.sense()) == [("desktop", {"right"})]
     else:
         assert daemon.sense() == "right/fp32 for desktop: it broke"

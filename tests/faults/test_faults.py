@@ -56,7 +56,7 @@ def test_a_full_disk_says_so_and_loses_nothing(built, monkeypatch, writes):
     with monkeypatch.context() as patched:
         patched.setattr(os, "fsync", fill_up)
         result = built.build(variants=["fp32"])[FP32]
-    assert (result.action, result.failure.passing, result.status.engine.id) == ("failed", True, last.id)
+    assert (result.action, result.failure.transient, result.status.engine.id) == ("failed", True, last.id)
     assert "planforge gc" in result.failure.message
     assert built.run("verify").status == 0
     assert built.build(variants=["fp32"])[FP32].exit_status == 0

@@ -8,9 +8,13 @@ import pytest
 from planforge.datasets.loader import Loader
 from planforge.graph.io.files import load
 from planforge.graph.session import Session
+from planforge.planning.planner import Failures
+from planforge.planning.watcher import Failure
 from planforge.runtime.errors import InputError
 from planforge.steps.accuracy import AccuracyStep
 from planforge.steps.engine import offer_timing_cache
+from planforge.store.manifest import Slot
+from planforge.store.store import Store
 from tests.support import models
 from tests.support.projects import Folder, snapshot
 
@@ -117,8 +121,18 @@ def test_a_variant_that_the_target_cannot_build_fails_alone_and_is_remembered(bu
         "net/bf16/desktop": "built",
     }
     status = built.statuses()["net/dla/desktop"]
-    assert (status.state, status.failure.passing) == ("failed", False)
+    assert (status.state, status.failure.transient) == ("failed", False)
     assert "DLA" in status.reasons[0]
+
+
+@pytest.mark.parametrize("transient", [False, True])
+def test_a_failure_note_is_read_and_written_as_the_first_release_did(tmp_path, transient):
+    store, slot = Store(tmp_path), Slot("prepared", "net")
+    notes, failure = store.notes("failures"), Failure("it broke", 2, transient=transient)
+    Failures(store).put(slot, "key", failure)
+    stored = {"message": "it broke", "exit_status": 2, "passing": transient}
+    assert notes.get(slot.note_name) == {"key": "key", "failure": stored}
+    assert Failures(store).get(slot, "key") == failure
 
 
 def test_a_missed_budget_fails_the_build_each_time_and_keeps_the_engine(built):

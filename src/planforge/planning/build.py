@@ -87,7 +87,7 @@ class BuildSession(Watcher):
 
     def lost(self, target: str, message: str) -> None:
         """Record that the process which was building a target's engines died without reporting a failure."""
-        self._lost[target] = Failure(message, passing=True)
+        self._lost[target] = Failure(message, transient=True)
 
     def _result(self, status: EngineStatus) -> BuildResult:
         # Not all failures are on record: a forced step keeps its old result, and the disk may be full.

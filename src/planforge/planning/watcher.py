@@ -1,7 +1,10 @@
 """Following a build from outside: its results, its failures, and interrupting it."""
 
 import signal
-from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import ConfigDict, Field
+from pydantic.dataclasses import dataclass
 
 from planforge.runtime.errors import PlanforgeError, UnreachableError
 from planforge.runtime.progress import SILENT, Reporter
@@ -12,12 +15,12 @@ class TransientError(PlanforgeError):
     """A failure that says nothing about the step itself, such as a full disk."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=ConfigDict(populate_by_name=True, defer_build=True))
 class Failure:
     message: str
     exit_status: int = 1
-    passing: bool = False
-    """Whether the failure is transient, so that a retry with the same inputs may succeed."""
+    transient: Annotated[bool, Field(alias="passing")] = False
+    """Whether a retry with the same inputs may succeed. The alias is its name in stored notes."""
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":

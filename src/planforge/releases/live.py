@@ -64,7 +64,7 @@ class LiveGate:
             try:
                 before, where = self._score(called, incumbent, task)
             except PlanforgeError as error:
-                if isinstance(error, RescoreDue) or Failure.of(error).passing:
+                if isinstance(error, RescoreDue) or Failure.of(error).transient:
                     raise
                 yield (
                     f"`max_task_drop` is set, but {called} has no {task.title} for today's validation set, "

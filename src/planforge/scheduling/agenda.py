@@ -101,7 +101,7 @@ class Agenda:
         by_model: dict[str, list[Visit]] = {}
         for status in self.statuses:
             if status.spec.target == target:
-                if status.failure and not status.failure.passing:
+                if status.failure and not status.failure.transient:
                     self.left.append(f"{status.spec}: {status.failure.message}")
                 by_model.setdefault(status.spec.model, []).append((status, self._to_visit(status)))
         work = {}
@@ -120,7 +120,7 @@ class Agenda:
         wanted: list[Step] = []
         for step in with_ancestors(*status.steps) if status.due else ():
             failure, needs = self._planner.status(step).failure, step.needs.values()
-            if (failure and not failure.passing) or blocked.intersection(needs):
+            if (failure and not failure.transient) or blocked.intersection(needs):
                 blocked.add(step)
             elif step in status.due or any(need in wanted for need in needs):
                 wanted.append(step)
