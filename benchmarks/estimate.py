@@ -23,7 +23,7 @@ from planforge.precision.simulate import simulation
 from planforge.precision.summary import Lift
 from planforge.project.loader import load_project
 from planforge.runtime.messages import Typing
-from planforge.steps.run.tasks import evaluator_for
+from planforge.steps.run.comparisons import evaluator_for
 from planforge.tasks.detect.coco import Evaluation, Truth
 from planforge.tasks.evaluator import Comparison
 

@@ -13,9 +13,8 @@ from planforge.precision.formats import FORMATS
 from planforge.steps.accuracy import AccuracyFacts, AccuracyStep, TaskFacts
 from planforge.steps.core.context import StepContext, StepResult
 from planforge.steps.engine import EngineFacts
-from planforge.steps.run.comparisons import GENERATED, comparisons
+from planforge.steps.run.comparisons import GENERATED, comparisons, evaluator_for
 from planforge.steps.run.graphs import prepared_model
-from planforge.steps.run.tasks import evaluator_for
 
 _COMPARING = "comparing outputs"
 _USUAL_HEADROOM_DB, _WITHIN_REACH_DB = 3, 40

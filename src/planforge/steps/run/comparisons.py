@@ -5,6 +5,7 @@ A detector's outputs take megabytes a photo, so those of a whole dataset would f
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from planforge.calibration.cache import CalibrationCache
 from planforge.datasets.archives import read_arrays
@@ -20,15 +21,28 @@ from planforge.sources.files import Selection
 from planforge.steps.accuracy import AccuracyConfig, AccuracyStep
 from planforge.steps.convert import ConvertFacts
 from planforge.steps.core.context import StepContext
+from planforge.steps.core.plans import ModelPlan
+from planforge.steps.core.records import AccuracyBudget
 from planforge.steps.engine import EngineFacts, EngineRunConfig, typing_of
 from planforge.steps.run.graphs import generated, sized_model
-from planforge.tasks.evaluator import Comparison
+from planforge.tasks.evaluator import Comparison, Evaluator, TaskSetup
 
 GENERATED = 8
 FEEDS_AT_ONCE = 500
 
 Outputs = Callable[[Path], Iterator[Feed]]
 """Gives a model's outputs for a sample file."""
+
+
+def evaluator_for(
+    model: ModelPlan, budget: AccuracyBudget, samples: Selection | None, needs_labels: bool = True
+) -> Evaluator[Any] | None:
+    """What scores comparisons by the task. Without `needs_labels`, a data.yaml's split may lack labels."""
+    if not (budget.task and samples):
+        return None
+    labels = samples.labels if needs_labels or not (samples.labels and samples.labels.is_empty) else None
+    setup = TaskSetup(budget.task, budget.inputs, samples.samples, labels, model.signature.metadata)
+    return budget.task.task.evaluator(setup)
 
 
 def comparisons(context: StepContext, step: AccuracyStep, loader: Loader | None) -> Iterator[Comparison]:

@@ -23,8 +23,8 @@ from planforge.project.profiles import resolve_profiles
 from planforge.steps.convert import ConvertFacts, ConvertStep
 from planforge.steps.core.context import StepContext, StepResult
 from planforge.steps.prepare import PrepareFacts
+from planforge.steps.run.comparisons import evaluator_for
 from planforge.steps.run.graphs import for_target, generated, generated_for, prepared_model
-from planforge.steps.run.tasks import evaluator_for
 from planforge.store.documents import encode
 
 _SEARCH_SEED = 1  # the accuracy check generates with another
