@@ -94,6 +94,19 @@ def test_min_task_refuses_even_a_first_release(detector):
     assert "below the 50.0 of `min_task`" in refusal(detector)
 
 
+def test_deploy_repeats_the_warnings_of_the_verdict(detector):
+    retrain(detector, SHUFFLED)
+    for reference in ("net", f"net@{release(detector).id}"):
+        told = " ".join(detector.run("deploy", reference).stderr.split())
+        assert told.count("net: the FP32 model itself scores only 0.00 mAP") == 1
+
+
+@pytest.mark.parametrize(("limit", "warns"), [(0.25, False), (1, True)])
+def test_a_release_gate_in_points_draws_a_warning(detector, limit, warns):
+    output = gated(detector, limit).run("release", "net")
+    assert (output.status, "0.01 is one point" in " ".join(output.stderr.split())) == (0, warns)
+
+
 def test_a_worse_retrain_is_refused_in_points_without_running_the_live_model(detector, runs):
     (first,) = ship(detector)
     assert retrain(detector, SWAPPED).status.verdict == "pass"

@@ -1,5 +1,6 @@
 """`init --labels` tries heads and preprocessing on labelled photos."""
 
+import re
 from pathlib import Path
 
 import cv2
@@ -9,6 +10,7 @@ from onnx import helper, numpy_helper
 
 from planforge.datasets.settings import ImageSettings
 from planforge.graph.session import Session
+from planforge.project.loader import load_project
 from tests.support import models
 from tests.support.detectors import CLASSES, square_detector, write_coco, write_squares, write_yolo
 from tests.support.projects import planforge
@@ -69,6 +71,25 @@ def test_labels_overrule_the_usual_colour_order_and_the_project_builds(init, squ
     assert "from the labels: clearly the best" in written.line("color")
     engine = planforge("build", "--variant", "fp32", "--json").engines["net/fp32/desktop"]
     assert engine["accuracy"]["verdict"] == "pass"
+
+
+def test_the_project_refuses_a_bad_retrain_and_shows_the_other_gates(init, squares):
+    text = init(square_detector(), *COCO).text.replace("# accept_simulated", "accept_simulated")
+    Path("planforge.yaml").write_text(text)
+    for order, status in (((0, 1, 2), 0), ((1, 2, 0), 1)):
+        models.write_model(square_detector(order), "net.onnx")
+        assert planforge("build", "--variant", "fp32").status == 0
+        assert (output := planforge("release", "net")).status == status
+    assert "the release's `max_task_drop` allows 1.00" in output.stderr
+    Path("planforge.yaml").write_text(re.sub(r"# (accuracy:|  m[a-z_]+: 0)", r"\1", text))
+    gates = load_project().models["net"].accuracy
+    assert (gates.max_task_drop, gates.min_task, gates.max_lost_boxes) == (0.01, 0.25, 0.1)
+
+
+def test_without_labels_the_release_gate_is_only_shown(init, squares):
+    written = init(square_detector(), "--images", "photos")
+    assert not written.project.releases
+    assert "#   net: {models: [net], max_task_drop: 0.01}" in written.text
 
 
 def test_labels_overrule_the_usual_scale(init, squares):

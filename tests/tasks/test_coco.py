@@ -43,7 +43,7 @@ def test_crowds_count_neither_way_and_each_class_weighs_the_same():
 
 
 def test_photos_without_objects_give_no_map():
-    with pytest.raises(InputError, match="none of the 2 photos has an object"):
+    with pytest.raises(InputError, match="no photo has an object"):
         Evaluation([truth(), truth()], [found((A, 0.9)), found()])
 
 

@@ -2,8 +2,12 @@
 
 import json
 
+import numpy as np
+import onnx_ir as ir
 import pytest
 
+from planforge.datasets.loader import Loader
+from planforge.graph.session import Session
 from planforge.steps.accuracy import AccuracyStep, verdict_of
 from planforge.steps.convert import ConvertStep
 from tests.support import detectors
@@ -148,7 +152,17 @@ def test_photos_that_the_labels_leave_out_are_counted(project):
     detectors.write_squares(project.path / "val", 2, seed=7)
     accuracy = built(project)["accuracy"]
     assert accuracy["task"]["samples"] == 12
-    assert "2 of 14 photos are not in val.json" in " ".join(accuracy["notes"])
+    assert "mAP leaves out 2 of 14 photos, which val.json does not list" in " ".join(accuracy["notes"])
+
+
+def test_expected_outputs_stand_for_the_fp32_model(project):
+    planner, other = project.planner(), Session(ir.from_proto(square_detector(order=(0, 2, 1))))
+    samples, inputs = planner.sources.dataset("val").samples, planner.model("net").own_layout.inputs
+    (project.path / "expected").mkdir()
+    for sample, feed in zip(samples, Loader(samples, inputs), strict=True):
+        np.savez(project.path / "expected" / sample.name.removesuffix(".png"), **other.run(feed))
+    task = built(project, validation={"dataset": "val", "outputs": "expected"})["accuracy"]["task"]
+    assert (task["reference"], task["value"]) == (pytest.approx(1 / 3, abs=0.01), 1)
 
 
 def test_gates_with_nothing_to_check_fail(project):
@@ -177,6 +191,11 @@ def test_without_samples_the_precisions_own_gates_apply(project):
         ({"task": {"type": "detect", "head": "detr"}}, "Set `head` to one of: yolov8"),
         ({"task": {"type": "classify", "iou": 0.5}}, "`iou` applies to detect"),
         ({"task": None, "accuracy": {"min_task": 0.2}}, "`min_task` needs the model's `task`"),
+        ({"accuracy": {"max_task_drop": 1}}, "1 is above 0.25. 0.01 is one point, so write 0.01"),
+        ({"accuracy": {"max_task_drop": 0.5}}, "0.01 is one point, so write 0.005"),
+        ({"accuracy": {"min_task": 25}}, "min_task: 25 is above 1. 0.01 is one point, so write 0.25"),
+        ({"accuracy": {"max_lost_boxes": 5}}, "0.01 is one percent, so write 0.05"),
+        ({"accuracy": {"min_task": -1}}, "greater than or equal to 0"),
         ({"accuracy": {"max_top1_drop": 0}}, "use `max_task_drop`"),
     ],
 )

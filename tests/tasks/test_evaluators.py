@@ -133,6 +133,13 @@ def test_without_labels_a_flipped_tie_costs_little_and_a_flipped_certainty_much(
     assert verdict.headline()["top1"] is None
 
 
+def test_where_the_gate_goes_by_the_estimate_a_note_gives_that_drop():
+    verdict = classified([([0.5, 0.495, 0.005], [0.4, 0.595, 0.005], 2)])
+    assert (verdict.passed, verdict.task.against, verdict.task.drop) == (True, "labels", 0)
+    assert "the FP32 model's scores: 0.50 points, and not the 0.00 on the labels" in verdict.notes[1]
+    assert verdict.notes[2].startswith("1 sample is too few")
+
+
 def test_classes_that_the_model_does_not_have_are_refused():
     with pytest.raises(InputError, match="has 3 `classes`, but output 'out' scores 2"):
         classified([(SURE, SURE, 0)], {"classes": 3})

@@ -181,7 +181,7 @@ def test_a_build_scores_the_photos_that_have_a_mask(tmp_path):
         1,
         2,
     ]
-    assert "1 of 3 photos have no mask, so mIoU leaves them out: 0.png" in facts["notes"]
+    assert "mIoU leaves out 1 of 3 photos, for want of a mask: 0.png" in facts["notes"]
 
     cv2.imwrite(str(tmp_path / "masks/1.png"), stripes(9, size=(32, 64)))
     (result,) = folder.build().values()

@@ -1,10 +1,11 @@
 """The `accuracy` section of a variant: its budget, and what to do when it is missed."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from planforge.functions.function import NamedFunction
 from planforge.settings import AnyCase, Settings, also_written_as, short_for
@@ -14,6 +15,8 @@ Index = Annotated[int, Field(ge=0)]
 
 TASK_GATES = ("max_task_drop", "min_task", "max_lost_boxes")
 _DEFAULT_TASK_DROP = 0.01
+MOST_TASK_DROP = 0.25
+"""A larger limit was surely meant as points."""
 
 
 class DefaultGates(NamedTuple):
@@ -98,7 +101,7 @@ class OutputSettings(Gates):
 class AccuracySettings(Gates):
     """A variant's accuracy budget. Gates that are left out take the precision's defaults."""
 
-    max_task_drop: Share | None = None
+    max_task_drop: Annotated[float, Field(ge=0, le=MOST_TASK_DROP)] | None = None
     """How far the task's metric may fall below the FP32 model's: 0.01, the default, is one point."""
     min_task: Share | None = None
     """The least that the task's metric may be on labelled data, from 0 to 1."""
@@ -114,6 +117,19 @@ class AccuracySettings(Gates):
     """`auto` moves layers to a higher precision until the budget is met."""
     headroom_db: Annotated[float, Field(ge=0, le=100)] | None = None
     """How far inside the budget `fallback: auto` aims. Default: 1, more on few samples, 3 with a task."""
+
+    @field_validator(*TASK_GATES, mode="wrap")
+    @classmethod
+    def _not_in_points(cls, value: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
+        try:
+            return validate(value)
+        except ValidationError as error:
+            if error.errors()[0]["type"] != "less_than_equal":
+                raise
+            most = error.errors()[0]["ctx"]["le"]
+        unit = "percent" if info.field_name == "max_lost_boxes" else "point"
+        meant = f"write {float(value) / 100:g}" if float(value) <= 100 * most else "lower it"
+        raise ValueError(f"{value} is above {most:g}. 0.01 is one {unit}, so {meant}")
 
     def with_defaults(self, defaults: DefaultGates) -> Self:
         snr_db, agreement, drop = defaults

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from planforge.accuracy.energy import decibels
 from planforge.accuracy.gates import Check, broken, check_misses
 from planforge.accuracy.settings import AccuracySettings
+from planforge.datasets.sources import counted
 from planforge.tasks.classify import Classification, changed_answers
 from planforge.tasks.evaluator import Comparison, Evaluator, TaskSetup
 from planforge.tasks.metric import LostBoxes, TaskMetric, points
@@ -104,16 +105,25 @@ class TaskJudge:
                 "`planforge init --labels` tries the usual settings"
             )
         if metric:
-            if metric.against == "reference":
-                why = "these labels cannot show one" if measured else f"the {task.samples} have no labels"
-                yield f"the drop in {task.title} is an estimate from the FP32 model's scores, since {why}"
+            if metric.against == "reference" and measured:
+                yield (
+                    f"these labels cannot show a drop of {points(limit)} points, so `max_task_drop` goes by "
+                    f"an estimate from the FP32 model's scores: {points(metric.drop)} points, and not the "
+                    f"{points(measured.drop)} on the labels"
+                )
+            elif metric.against == "reference":
+                yield (
+                    f"the drop in {task.title} is an estimate from the FP32 model's scores, since the "
+                    f"{task.samples} have no labels"
+                )
             low, high = metric.interval or (metric.drop, metric.drop)
             # So few samples often agree by luck, and then give no interval worth the name.
             if low <= limit < high or (metric.samples < _FEWEST_SAMPLES and high <= limit):
                 interval = f": its 95% interval is {points(low)} to {points(high)}" * (high > limit)
                 yield (
-                    f"{metric.samples} {task.samples} are too few to tell whether the drop is within "
-                    f"{points(limit)} points{interval}. Validate on more"
+                    f"{counted(metric.samples, task.samples)} {'is' if metric.samples == 1 else 'are'} too "
+                    f"few to tell whether the drop is within {points(limit)} points{interval}. "
+                    "Validate on more"
                 )
 
 

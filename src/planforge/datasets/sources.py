@@ -61,6 +61,10 @@ def some_of(names: Iterable[str], count: int = 3) -> str:
     return ", ".join(ordered[:count]) + (", ..." if len(ordered) > count else "")
 
 
+def counted(count: int, plural: str) -> str:
+    return f"{count:,} {plural.removesuffix('s') if count == 1 else plural}"
+
+
 def read_source(path: Path) -> SampleSource:
     try:
         source = _find(path.absolute())

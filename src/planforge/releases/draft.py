@@ -163,7 +163,7 @@ def draft(planner: Planner, ledger: Ledger, name: str, target: str, runner: Runn
             if not (last and model in last.models)
             for note in first_release_notes(member.check, settings)
         ]
-        + list(live.notes),
+        + [*gates.loose_gate_notes(settings), *live.notes],
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from planforge.accuracy.settings import MOST_TASK_DROP
 from planforge.lineage.revocations import Revocations
 from planforge.planning.planner import Planner
 from planforge.project.shipping import Destination, ReleaseSettings
@@ -97,6 +98,14 @@ def first_release_notes(accuracy: AccuracyFacts, settings: ReleaseSettings) -> I
         yield "`max_snr_drop_db` will refuse the next release, since it takes an output of floats"
     if settings.max_task_drop is not None and not accuracy.on_labels:
         yield f"`max_task_drop` will refuse the next release, since {labels_needed(accuracy)}"
+
+
+def loose_gate_notes(settings: ReleaseSettings) -> Iterator[str]:
+    if (limit := settings.max_task_drop or 0) > MOST_TASK_DROP:
+        yield (
+            f"the release's `max_task_drop: {limit:g}` lets a retrain lose {100 * limit:g} points. "
+            f"0.01 is one point, so you may have meant {limit / 100:g}"
+        )
 
 
 def require_sound_revocations(revocations: Revocations) -> None:

@@ -41,7 +41,7 @@ def publish(
         release = drafted.release
         for variant, reasons in drafted.passed_over.items():
             reporter.log("info", f"passing over {variant}: {'; '.join(reasons)}")
-        for note in drafted.notes:
+        for note in [*release.warnings, *drafted.notes]:
             reporter.log("warning", note)
         is_latest = ledger.ids(name, target)[-1:] == [release.id]
         if not (is_latest or store.is_writable):
@@ -70,6 +70,8 @@ def resolve(planner: Planner, reference: str, target: str, reporter: Reporter = 
     if release.target != target and release.target in planner.project.targets:
         raise InputError(f"{release} was made for target {release.target}, not {target}.")
     require_shippable(planner, release, target)
+    for warning in release.warnings:
+        reporter.log("warning", warning)
     return release
 
 

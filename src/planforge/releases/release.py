@@ -95,6 +95,16 @@ class Release:
     def objects(self) -> set[str]:
         return {digest for name, digest in self.files.items() if name not in PROVENANCE_FILES}
 
+    @property
+    def warnings(self) -> list[str]:
+        """Those of each verdict on a task. A pass means little if, say, the FP32 model scores near zero."""
+        return [
+            f"{model}: {warning}"
+            for model, member in self.models.items()
+            if member.check.task
+            for warning in member.check.warnings
+        ]
+
     def stored(self, store: Store, name: str) -> Path:
         return (store.records if name in PROVENANCE_FILES else store.objects).path(self.files[name])
 

@@ -30,6 +30,8 @@ class ProjectDraft:
     pictures: dict[str, Preprocessing]
     """By input name."""
     splits: Splits | None = None
+    labelled: bool = False
+    """Whether engines will get a score on labels, by which a retrain can be compared with what is live."""
     scores: list[Score] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

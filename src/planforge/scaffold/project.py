@@ -8,6 +8,7 @@ from planforge.datasets.formats import rows_in
 from planforge.datasets.inputs import Input, picture_input
 from planforge.datasets.listing import ONLY_FILE
 from planforge.datasets.loader import Loader
+from planforge.datasets.sources import counted
 from planforge.graph.session import SessionError
 from planforge.project.guesses import takes_tokens
 from planforge.runtime.errors import InputError
@@ -54,6 +55,7 @@ def write_project(
         draft.splits = (
             split(data, images, labelled) if task.type or labels or data.settings.data_yaml else Splits(data)
         )
+        draft.labelled = labelled and len(data.samples) > 1
         draft.warnings += draft.splits.warnings
         if labelled and data.is_pictures:
             _try_settings(draft, draft.splits.validation or data, reporter)
@@ -127,7 +129,8 @@ def _confirmed_task(task: TaskGuess, best: Candidate, trial: Trial) -> TaskGuess
     photos = max(
         score.photos for score in trial.scores if (score.head, score.image) == (best.head, best.image)
     )
-    scored = f"{TASKS[task.name or ''].title} {points(trial.scorer.score(best, photos))} on {photos} photos"
+    score = points(trial.scorer.score(best, photos))
+    scored = f"{TASKS[task.name or ''].title} {score} on {counted(photos, 'photos')}"
     if task.type and task.type.assumed:
         task = replace(task, type=Known(task.type.value, f"the labels: {scored}"))
     if fit := next((fit for fit in task.fits if fit.head == best.head), None):

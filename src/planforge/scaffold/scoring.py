@@ -38,7 +38,7 @@ class TrialScorer:
         """Why a candidate cannot read the outputs or the labels."""
         self.photos = list(islice(self._labelled(), most))
         if not self.photos:
-            raise InputError(f"none of the {len(data.samples)} validation photos has a label; label more")
+            raise InputError("no validation photo has a label; label more")
 
     def run(self, candidates: Sequence[Candidate], photos: int, title: str) -> None:
         """Brings each candidate to this many photos."""

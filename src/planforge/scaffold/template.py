@@ -17,6 +17,7 @@ from planforge.runtime.device import host
 from planforge.scaffold.draft import ProjectDraft, plain
 from planforge.scaffold.metadata import METADATA
 from planforge.scaffold.preprocessing import ASPECTS
+from planforge.tasks.table import TASKS
 
 _YAML_WORDS = {"null", "true", "false", "yes", "no", "on", "off"}
 _LINE = 100
@@ -41,6 +42,7 @@ def render(draft: ProjectDraft, folder: Path) -> str:
         splits=draft.splits,
         names_in_onnx=classes and classes.source == METADATA,
         heads=HEADS,
+        metric=TASKS[draft.task.name].title if draft.task.name else None,
         name=guesses.name_for(model.onnx),
         onnx=_from(folder, model.onnx),
         runtime="tensorrt" if find_spec("tensorrt") or is_jetson else "rtx",

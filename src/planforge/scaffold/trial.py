@@ -12,6 +12,7 @@ from typing import Literal
 from planforge.accuracy.task import NEAR_ZERO
 from planforge.datasets.inputs import Input
 from planforge.datasets.settings import ImageSettings
+from planforge.datasets.sources import counted
 from planforge.runtime.progress import Reporter
 from planforge.scaffold.model import ModelFile
 from planforge.scaffold.preprocessing import alternatives
@@ -93,7 +94,7 @@ class Trial:
         is_strict = aspect == "resize"  # models are trained on several, and which wins is mostly chance
         for at, (count, part) in enumerate(_ROUNDS):
             photos = min(count * self._times, len(scorer.photos))
-            scorer.run(alive, photos, f"trying each {aspect} on {photos} photos")
+            scorer.run(alive, photos, f"trying each {aspect} on {counted(photos, 'photos')}")
             reached |= dict.fromkeys(alive, photos)
             if not (readable := [each for each in alive if each not in scorer.errors]):
                 raise scorer.errors[alive[0]]

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from planforge.accuracy.settings import AccuracySettings
 from planforge.accuracy.verdict import Verdict
 from planforge.datasets.settings import ImageSettings
+from planforge.datasets.sources import counted
 from planforge.runtime.messages import Profile
 from planforge.sources.files import Selection
 from planforge.steps.core import revisions
@@ -90,8 +91,7 @@ class TaskFacts(BaseModel, frozen=True, defer_build=True):
 
     @property
     def sample_count(self) -> str:
-        noun = BY_METRIC[self.metric].samples
-        return f"{self.samples:,} {noun.removesuffix('s') if self.samples == 1 else noun}"
+        return counted(self.samples, BY_METRIC[self.metric].samples)
 
     @property
     def evidence(self) -> str:

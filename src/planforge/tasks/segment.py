@@ -11,7 +11,7 @@ from planforge.datasets.inputs import picture_input
 from planforge.datasets.labels.masks import IGNORED, Masks
 from planforge.datasets.listing import Sample
 from planforge.datasets.settings import ImageSettings
-from planforge.datasets.sources import some_of
+from planforge.datasets.sources import counted, some_of
 from planforge.runtime.decoding.heads import Size
 from planforge.runtime.decoding.placement import Placement, Window, place
 from planforge.runtime.errors import InputError
@@ -70,7 +70,7 @@ class Segmentation(CountingEvaluator):
             names = [sample.name for sample in self.setup.samples]
             if bare := [name for name in names if name not in self._masks.files]:
                 yield (
-                    f"{len(bare)} of {len(names)} photos have no mask, so mIoU leaves them out: "
+                    f"mIoU leaves out {len(bare)} of {counted(len(names), 'photos')}, for want of a mask: "
                     f"{some_of(bare)}"
                 )
             if self._image.resize == "crop":

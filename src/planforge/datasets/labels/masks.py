@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 from planforge.datasets.images import decode
 from planforge.datasets.loader import BrokenSample
-from planforge.datasets.sources import some_of
+from planforge.datasets.sources import counted, some_of
 from planforge.runtime.errors import InputError
 
 IGNORED = -1
@@ -44,7 +44,8 @@ class Masks:
         names = self._only_black_and_white
         if names and (self._classes == 2 or len(names) > len(self.files) / 2):
             yield (
-                f"{len(names)} masks hold nothing but 0 and 255, and 255 counts as 'ignore': "
+                f"{counted(len(names), 'masks')} {'holds' if len(names) == 1 else 'hold'} nothing but 0 and "
+                f"255, and 255 counts as 'ignore': "
                 f"{some_of(names)}. If it marks the object there, write the object's class index instead"
             )
 

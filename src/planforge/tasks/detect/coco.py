@@ -86,9 +86,7 @@ class Evaluation:
     def __init__(self, truths: Sequence[Truth], detections: Sequence[Detections]) -> None:
         self.photos = len(truths)
         if all(truth.crowd.all() for truth in truths):
-            raise InputError(
-                f"none of the {self.photos} photos has an object, so there is no mAP; add some that do"
-            )
+            raise InputError("no photo has an object, so there is no mAP; add some that do")
         self._classes = dict(_by_class(truths, [_best_of_each_class(found) for found in detections]))
         once = np.ones((self.photos, 1), np.uint8)
         self.by_class = {key: float(one.average_precision(once)[0]) for key, one in self._classes.items()}

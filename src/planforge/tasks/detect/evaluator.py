@@ -11,7 +11,7 @@ from planforge.datasets.labels.boxes import BoxLabels
 from planforge.datasets.labels.reading import read_box_labels
 from planforge.datasets.listing import Sample
 from planforge.datasets.settings import ImageSettings
-from planforge.datasets.sources import some_of
+from planforge.datasets.sources import counted, some_of
 from planforge.runtime.decoding.boxes import Detections, Thresholds
 from planforge.runtime.decoding.heads import Size
 from planforge.runtime.decoding.placement import place
@@ -105,8 +105,8 @@ class Detection(Evaluator[Photo]):
     def notes(self, records: Sequence[Photo]) -> Iterator[str]:
         if self._labels and (bare := [photo.name for photo in records if not photo.truth]):
             yield (
-                f"{len(bare)} of {len(records)} photos are not in {self._labels.path.name}, "
-                f"so mAP leaves them out: {some_of(bare)}"
+                f"mAP leaves out {len(bare)} of {counted(len(records), 'photos')}, which "
+                f"{self._labels.path.name} does not list: {some_of(bare)}"
             )
 
     def class_name(self, index: int) -> str:
