@@ -7,8 +7,11 @@ import pytest
 from planforge.datasets.labels.boxes import Box, BoxLabels
 from planforge.datasets.labels.coco import read_coco
 from planforge.datasets.labels.data_yaml import read_data_yaml
-from planforge.datasets.labels.yolo import read_yolo
+from planforge.datasets.labels.files import find_labels
+from planforge.datasets.listing import Sample
+from planforge.datasets.settings import DatasetSettings
 from planforge.runtime.errors import InputError
+from planforge.tasks.detect.labels import read_box_labels
 
 LINE, BOX = "1 0.5 0.5 0.5 0.25\n", Box(1, 0.25, 0.375, 0.75, 0.625)
 SAVED_AS = pytest.mark.parametrize(
@@ -23,6 +26,11 @@ def write(folder, files, **saved):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, **{"encoding": "utf-8"} | saved)
     return folder / next(iter(files))
+
+
+def read_yolo(folder, pictures):
+    files = find_labels(DatasetSettings(path=folder / "images", labels=folder), pictures)
+    return read_box_labels(files, [Sample(name, {"": name}) for name in pictures])
 
 
 def coco(**changes):
@@ -43,7 +51,7 @@ def coco(**changes):
 def test_coco_labels(tmp_path, saved):
     labels = read_coco(write(tmp_path, {"val.json": coco()}, **saved), ["a.jpg", "b.jpg", "unlabelled.jpg"])
     assert labels.boxes == {"a.jpg": (Box(7, 10, 20, 40, 60, True, 900), Box(1, 0, 0, 5, 5)), "b.jpg": ()}
-    assert (labels.names, labels.unused) == ({1: "cat", 7: "café"}, ("val/c.jpg",))
+    assert labels.names == {1: "cat", 7: "café"}
     assert labels.in_pixels("a.jpg", (100, 200)) == labels.boxes["a.jpg"]
 
 
@@ -77,6 +85,32 @@ def test_another_encoding_is_named(tmp_path, saved):
         read_coco(write(tmp_path, {"val.json": coco()}, encoding=saved), ["a.jpg"])
 
 
+def with_boxes(folder, boxes):
+    annotations = [{"image_id": 0, "category_id": 1, "bbox": box} for box in boxes]
+    return write(folder, {"val.json": json.dumps(json.loads(coco()) | {"annotations": annotations})})
+
+
+@pytest.mark.parametrize(
+    ("boxes", "message"),
+    [
+        ([[0.1, 0.2, 0.5, 0.3], [0.5, 0.5, 1, 1]], "every `bbox` runs from 0 to 1.*multiply"),
+        ([[10, 10, 50, 40], [120, 30, 180, 90]], r"1 of 2 boxes reach beyond.*\[x1, y1, x2, y2\]"),
+    ],
+)
+def test_coco_boxes_in_another_layout_are_refused(tmp_path, boxes, message):
+    with pytest.raises(InputError, match=message):
+        read_coco(with_boxes(tmp_path, boxes), ["a.jpg"])
+
+
+@pytest.mark.parametrize(
+    "boxes",
+    [[[5, 5, 190, 90], [0, 0, 1, 1]], [[120, 30, 180, 90], [100, 50, 20, 20]]],
+    ids=["large", "cut off"],
+)
+def test_coco_boxes_that_only_resemble_another_layout_are_read(tmp_path, boxes):
+    assert len(read_coco(with_boxes(tmp_path, boxes), ["a.jpg"]).boxes["a.jpg"]) == 2
+
+
 def test_one_entry_cannot_label_two_pictures(tmp_path):
     with pytest.raises(InputError, match=r"fits both x/val/a\.jpg and y/val/a\.jpg"):
         read_coco(write(tmp_path, {"val.json": coco()}), ["x/val/a.jpg", "y/val/a.jpg"])
@@ -95,7 +129,7 @@ def test_yolo_labels(tmp_path, saved):
     write(tmp_path, files, **saved)
     labels = read_yolo(tmp_path, ["day/a.1.jpg", "b.png", "c.jpg"])
     assert labels.boxes == {"day/a.1.jpg": (BOX, Box(0, 0.1, 0.1, 0.5, 0.9)), "b.png": (), "c.jpg": ()}
-    assert (labels.names, labels.unused) == ({0: "cat", 1: "hot dog"}, (str(tmp_path / "old.txt"),))
+    assert labels.names == {0: "cat", 1: "hot dog"}
     assert labels.in_pixels("day/a.1.jpg", (80, 200))[0] == Box(1, 50, 30, 150, 50)
 
 
@@ -122,6 +156,31 @@ def test_the_labels_of_other_pictures_are_refused(tmp_path):
     write(tmp_path, {"x.txt": LINE})
     with pytest.raises(InputError, match=r"it has x\.txt, and the dataset has a\.jpg"):
         read_yolo(tmp_path, ["a.jpg"])
+
+
+@pytest.mark.parametrize(
+    ("dataset", "unmatched"),
+    [
+        ({"path": "images/val", "labels": "labels/val"}, ["old.txt"]),
+        ({"path": "images/val", "labels": "masks"}, ["old.png"]),
+        ({"path": "data.yaml"}, ["old.txt"]),
+        ({"path": "a.txt", "labels": "labels/val"}, []),
+        ({"path": "data.yaml", "split": "test"}, []),
+    ],
+)
+def test_label_files_that_match_no_picture_of_the_whole_folder_are_found(tmp_path, dataset, unmatched):
+    write(tmp_path, {"data.yaml": "val: images/val\ntest: a.txt", "a.txt": "images/val/a.jpg"})
+    write(tmp_path, {f"images/val/{name}.jpg": "" for name in "ab"})
+    write(
+        tmp_path,
+        {
+            form.format(name): ""
+            for name in ("a", "b", "old")
+            for form in ("labels/val/{}.txt", "masks/{}.png")
+        },
+    )
+    labels = find_labels(DatasetSettings.model_validate(dataset, context={"folder": tmp_path}), ["a.jpg"])
+    assert [Path(file).name for file in labels.unmatched] == unmatched
 
 
 def split_of(folder, text, **saved):
@@ -176,7 +235,6 @@ PETS = BoxLabels(
     {1: "cat", 3: "dog", 7: "guinea pig"},
     normalised=False,
     sizes={},
-    unused=(),
 )
 YOLO_PETS = replace(PETS, names={}, normalised=True)
 
@@ -191,6 +249,7 @@ YOLO_PETS = replace(PETS, names={}, normalised=True)
         (PETS, 3, ("cat", "dog", "cavy"), [0, 2]),
         (replace(PETS, names={0: "pets", **PETS.names}), 3, (), [0, 2]),
         (YOLO_PETS, 80, (), [1, 7]),
+        (PETS, 3, ("LABEL_0", "LABEL_1", "LABEL_2"), [0, 2]),
     ],
 )
 def test_ids_become_the_models_classes(labels, count, names, expected):
@@ -203,9 +262,23 @@ def test_ids_become_the_models_classes(labels, count, names, expected):
         (PETS, 80, (), "3 categories with ids from 1 to 7, but the model has 80"),
         (PETS, 3, ("dog", "cat", "cavy"), r"the model lacks \(guinea pig\)"),
         (replace(PETS, normalised=True), 91, (), "has 3 classes, but the model has 91"),
+        (PETS, 3, ("car", "bus", "van"), "shares no class name with the model: it has cat.*`task.classes`"),
+        (PETS, 2, ("car", "bus"), "shares no class name"),
         (YOLO_PETS, 7, (), r"classes up to 7 \(see a.jpg\)"),
     ],
 )
 def test_labels_for_another_model_are_refused(labels, count, names, message):
     with pytest.raises(InputError, match=message):
         labels.for_model(count, names)
+
+
+def test_only_a_detr_takes_ids_without_gaps_as_they_are():
+    labels = replace(PETS, boxes={"a.jpg": (Box(1, 0, 0, 1, 1),)}, names={1: "cat", 2: "dog"})
+    assert labels.for_model(3, is_detr=True).names == {1: "cat", 2: "dog"}
+    with pytest.raises(InputError, match="ids from 1 to 2, but the model has 3 classes"):
+        labels.for_model(3)
+
+
+def test_classes_keep_the_models_names_unless_those_are_numbers():
+    assert list(PETS.for_model(3, ("Cat", "dog", "cavy")).names.values()) == ["Cat", "dog", "cavy"]
+    assert PETS.for_model(3, ("class0", "class1", "class2")).names[2] == "guinea pig"

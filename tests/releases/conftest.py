@@ -1,5 +1,6 @@
 import pytest
 
+from planforge.steps.rescore import RescoreStep
 from tests.support import shipping
 from tests.support.sshd import sshd  # noqa: F401
 
@@ -37,3 +38,11 @@ def ready(built, host):
 def twice(deployed_twice, host, tmp_path):
     """INT8 alone: deployed, retrained and deployed again, then moved to another folder."""
     return shipping.moved(deployed_twice, tmp_path / "twice")
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """Each time that a live model is run."""
+    found, real = [], RescoreStep.run
+    monkeypatch.setattr(RescoreStep, "run", lambda step, context: found.append(step) or real(step, context))
+    return found

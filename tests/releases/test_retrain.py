@@ -15,7 +15,6 @@ from planforge.releases.ledger import Entry, Ledger
 from planforge.runtime.messages import Job
 from planforge.scheduling.agenda import due_deployments
 from planforge.steps.accuracy import AccuracyStep
-from planforge.steps.rescore import RescoreStep
 from planforge.targets.worker import Worker
 from tests.releases.test_assets import instance, run  # noqa: F401
 from tests.runtime.conftest import world  # noqa: F401
@@ -47,14 +46,6 @@ def _detector_once(tmp_path_factory):
 def detector(_detector_once, host, tmp_path):
     """Built, with an mAP of 100, and not yet deployed."""
     return gated(_detector_once.copy(tmp_path / "detector"))
-
-
-@pytest.fixture
-def runs(monkeypatch):
-    """Each time that a live model is run."""
-    found, real = [], RescoreStep.run
-    monkeypatch.setattr(RescoreStep, "run", lambda step, context: found.append(step) or real(step, context))
-    return found
 
 
 def gated(folder, limit=0.01):

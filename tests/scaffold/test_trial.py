@@ -3,15 +3,15 @@
 import re
 from pathlib import Path
 
-import cv2
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from planforge.datasets.settings import ImageSettings
 from planforge.graph.session import Session
 from planforge.project.loader import load_project
 from tests.support import models
+from tests.support.colours import colour_classifier, write_colours
 from tests.support.detectors import CLASSES, square_detector, write_coco, write_squares, write_yolo
 from tests.support.projects import planforge
 
@@ -33,25 +33,6 @@ def ending_in(model, finish, shape):
     net.inputs, net.nodes = list(model.graph.input), list(model.graph.node)
     net.op("Identity", finish(net, "output0"), out="y")
     return net.model(y=shape)
-
-
-def colour_classifier(names=()):
-    """Scores the red, green and blue of a BGR picture."""
-    net = models.Builder()
-    means = net.op("ReduceMean", net.input("x", [1, 3, 8, 8]), axes=[2, 3], keepdims=0)
-    net.op("Gather", means, [2, 1, 0], axis=1, out="y")
-    model = net.model(y=[1, 3])
-    helper.set_model_props(model, {"names": str(list(names))} if names else {})
-    return model
-
-
-def write_colours(folders, counts=(8, 8, 8)):
-    for channel, folder, count in zip((2, 1, 0), folders, counts, strict=True):
-        Path("photos", folder).mkdir(parents=True)
-        for index in range(count):
-            cv2.imwrite(
-                f"photos/{folder}/{index}.png", np.tile(np.eye(3, dtype=np.uint8)[channel] * 200, (8, 8, 1))
-            )
 
 
 @pytest.mark.parametrize("labels", ["labels.json", "yolo"])
@@ -146,7 +127,7 @@ def test_broken_and_unlabelled_photos_are_passed_over(init, squares):
 
 
 def test_class_folders_need_no_flag(init):
-    write_colours(["1: red", "2 no", "3"])
+    write_colours(Path("photos"), ["1: red", "2 no", "3"])
     written = init(colour_classifier(), "--images", "photos")
     assert (written.net.task.type, written.net.task.classes) == ("classify", ("1: red", "2 no", "3"))
     assert written.image == ImageSettings(color="bgr")
@@ -154,17 +135,24 @@ def test_class_folders_need_no_flag(init):
 
 @pytest.mark.parametrize(("green", "color"), [(20, "rgb"), (60, "bgr")])
 def test_a_narrow_lead_changes_the_colour_order_only_on_many_photos(init, green, color):
-    write_colours(CLASSES, (2, green, 2))
+    write_colours(Path("photos"), CLASSES, (2, green, 2))
     written = init(colour_classifier(CLASSES), "--images", "photos")
     assert written.image.color == color
     assert ("narrowly" if color == "bgr" else "ASSUMED") in written.line("color")
 
 
 def test_class_folders_follow_the_order_of_the_models_names(init):
-    write_colours(CLASSES)
+    write_colours(Path("photos"), CLASSES)
     written = init(colour_classifier(CLASSES), "--images", "photos")
-    assert (written.project.datasets["validation"].classes, written.image.color) == (CLASSES, "bgr")
+    assert (written.project.datasets["validation"].classes, written.image.color) == (None, "bgr")
     assert "top-1" in written.said
+
+
+def test_class_folders_of_other_names_are_not_tried(init):
+    write_colours(Path("photos"), ["cat", "dog", "eel"])
+    written = init(colour_classifier(CLASSES), "--images", "photos")
+    assert "no setting was tried: the dataset shares no class name" in written.said
+    assert not written.project.releases
 
 
 @pytest.mark.parametrize(

@@ -105,6 +105,37 @@ def test_the_users_function_decodes_an_unknown_head(tmp_path, batch):
     assert "head.py:boxes returned the shape [84, 2]" in refusal(project)
 
 
+def test_class_indices_without_names_are_paired_by_order_aloud_and_must_fit_the_labels(tmp_path):
+    project = detector_project(tmp_path, names=())
+    (head := tmp_path / "head.py").write_text(DECODE)
+    task = {"type": "detect", "decode": "head.py:boxes"}
+    assert (
+        "paired by order with those of val.json: class 0 is red"
+        in built(project, task=task)["accuracy"]["notes"][-1]
+    )
+    head.write_text(DECODE.replace("np.argmax(", "1 + np.argmax("))
+    assert "gives class 3, but" in refusal(project)
+    accuracy = built(project, task=task | {"classes": ["nothing", *detectors.CLASSES]})["accuracy"]
+    assert (accuracy["task"]["value"], "by order" in str(accuracy["notes"])) == (1, False)
+    head.write_text(DECODE.replace("np.argmax(", "np.max("))
+    assert "which is not a whole number. Check the order of its columns" in refusal(project)
+
+
+def test_a_number_of_classes_keeps_the_names_of_the_onnx_file(project):
+    project.write_model(square_detector(order=(2, 1, 0), names=detectors.CLASSES[::-1]))
+    assert built(project, task={"type": "detect", "classes": 3})["accuracy"]["task"]["value"] == 1
+
+
+def test_label_files_without_a_picture_are_named(project):
+    detectors.write_yolo(project.path / "yolo", detectors.write_squares(project.path / "val", 12))
+    (project.path / "yolo/0-003.txt").rename(project.path / "yolo/0-003.png.txt")
+    project.content["datasets"]["val"] |= {"labels": "yolo", "samples": 5}
+    project.save()
+    assert "no picture for 1 label file of yolo (0-003.png.txt)" in " ".join(
+        project.run("build").stdout.split()
+    )
+
+
 def test_shuffled_classes_draw_a_warning_and_fail_min_task(project):
     project.write_model(square_detector(order=(1, 2, 0)))
     accuracy = built(project)["accuracy"]
@@ -208,6 +239,8 @@ def test_labels_of_other_classes_are_refused_with_the_cause(project):
     labels = json.loads((project.path / "val.json").read_text())
     labels["categories"] = [{"id": at, "name": f"thing {at}"} for at in range(1, 9)]
     (project.path / "val.json").write_text(json.dumps(labels))
+    assert "val.json shares no class name with the model" in refusal(project)
+    project.write_model(square_detector(names=()))
     assert "has 8 categories with ids from 1 to 8, but the model has 3 classes" in refusal(project)
 
 

@@ -26,7 +26,7 @@ Reference = Annotated[
 ]
 AllowIoChange = Annotated[
     bool,
-    typer.Option("--allow-io-change", help="Go on though inputs or outputs differ from the live release's."),
+    typer.Option("--allow-io-change", help="Go on though inputs, outputs or classes differ from those live."),
 ]
 ExportFormat = StrEnum("ExportFormat", list(formats.FORMATS))  # type: ignore[misc]
 _FORMAT_HELP = " ".join(f"{name}: {each.description}." for name, each in formats.FORMATS.items())

@@ -6,11 +6,12 @@ Every `planforge build` lists its datasets, so paths stay strings: pathlib would
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
 from planforge.datasets.formats import BY_SUFFIX, PICTURES, SENTENCES, SampleFormat, format_of
+from planforge.datasets.labels.classes import indices_by_name, why_not_by_order
 from planforge.datasets.labels.data_yaml import read_data_yaml
 from planforge.datasets.sentences import TextSummary, summarise_text
 from planforge.datasets.settings import DatasetSettings
@@ -40,6 +41,8 @@ class Sample:
     """What is wrong with the labels of its dataset as a whole."""
     size: tuple[int, int] | None = field(default=None, compare=False)
     """A picture's own height and width, once it has been read."""
+    class_folder: str | None = field(default=None, compare=False)
+    """The folder that gave it its `class_index`."""
 
     @property
     def format(self) -> SampleFormat:
@@ -102,6 +105,24 @@ def hold_out(samples: Sequence[Item]) -> tuple[tuple[Item, ...], tuple[Item, ...
     )
 
 
+def numbered_as(model: Sequence[str], samples: Sequence[Sample], is_ordered: bool) -> tuple[Sample, ...]:
+    """A classifier's samples with the model's index for each class folder, or else with a `label_problem`.
+
+    `is_ordered`: the dataset's own `classes` give an order, which stands unless the names all match.
+    """
+    folders = {
+        each.class_index: each.class_folder
+        for each in samples
+        if each.class_index is not None and each.class_folder
+    }
+    named = indices_by_name(folders, model)
+    if named and len(named) == len(folders):
+        return tuple(replace(each, class_index=named.get(each.class_index or 0)) for each in samples)
+    if is_ordered or not (why := why_not_by_order(folders, model, folders, {key: key for key in folders})):
+        return tuple(samples)
+    return tuple(replace(each, class_index=None, label_problem=f"the dataset {why}") for each in samples)
+
+
 def sources_of(settings: DatasetSettings) -> dict[str, SampleSource]:
     """All of a dataset's files, by input name or under `ONLY_FILE`."""
     if settings.tokenizer and isinstance(text := settings.path, Path):
@@ -138,7 +159,8 @@ def _picked(settings: DatasetSettings) -> Iterator[Sample]:
     for name in spread(in_share(sorted(files[first_key]), settings.share), settings.samples):
         label = first.label_of(name) if classes else None
         chosen = {key: _existing(found[name], sources[key]) for key, found in files.items()}
-        yield Sample(name, chosen, None if label is None else classes[label], label_problem=problem)
+        index, folder = None if label is None else classes[label], None if first.numbers else label
+        yield Sample(name, chosen, index, label_problem=problem, class_folder=folder)
 
 
 def _existing(file: str, source: SampleSource) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from planforge.datasets.labels.text import read_text
 from planforge.runtime.errors import InputError
+from planforge.runtime.files import read_text
 
 OUTSIDE = "O"
 ENTITY_TAG = re.compile(r"([BIESLU])-(\S+)")

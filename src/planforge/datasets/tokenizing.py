@@ -9,11 +9,11 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from planforge.datasets.inputs import Input, text_inputs
-from planforge.datasets.labels.text import read_text
 from planforge.datasets.listing import ONLY_FILE, TOKENIZER, Sample
 from planforge.datasets.loader import Reader
 from planforge.datasets.sentences import Sentence, read_sentences
 from planforge.runtime.errors import InputError
+from planforge.runtime.files import read_text
 from planforge.runtime.samples import Feed
 
 _PADDING_TOKENS = ("[PAD]", "<pad>")

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from planforge.datasets.inputs import Input
+from planforge.datasets.labels.classes import plain_name
 from planforge.datasets.listing import TOKENIZER
 from planforge.datasets.settings import ImageSettings
 from planforge.planning.planner import Planner
@@ -16,7 +17,7 @@ from planforge.releases.release import Release
 from planforge.releases.tasks import decode_digests, task_from_record, task_record
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Plugin
-from planforge.sources.files import Listing, contents_digest
+from planforge.sources.files import Listing, Selection, contents_digest
 from planforge.steps.accuracy import AccuracyStep, could_run_on_cpu
 from planforge.steps.core import revisions
 from planforge.steps.core.keys import canonical, keyed
@@ -53,7 +54,7 @@ class Incumbent:
         """Its recorded score, if running it on today's validation set would only repeat that."""
         is_comparable = (
             self._listing is not None
-            and contents_digest(self._listing) == self._today.datasets["validation"].digest
+            and contents_digest(self._listing) == self._samples.digest
             and self._check.recipe == AccuracyStep.recipe
             and set(self._revisions) <= revisions_of(self._check)
             and (self.member.check.basis == "measured" or not self._runs_on_gpu)
@@ -89,13 +90,17 @@ class Incumbent:
             recorded=self._recorded(task),
         )
         slot = today.slot._replace(kind=RescoreStep.kind, variant=self.member.variant)
-        return RescoreStep(
-            today.model, slot, ReleasedModel(config, parents, files), today.datasets["validation"]
-        )
+        return RescoreStep(today.model, slot, ReleasedModel(config, parents, files), self._samples)
 
     def _recorded(self, task: Task) -> float | None:
         score = self.member.check.on_labels
         return score[1] if score and score[0] == task else None
+
+    @cached_property
+    def _samples(self) -> Selection:
+        """Today's validation set, with its class folders numbered as the released model numbers them."""
+        task = task_from_record(self.member.task, self._home) if self.member.task else None
+        return self._today.model.validation_data(task)[1] or self._today.datasets["validation"]
 
     @cached_property
     def _listing(self) -> Listing | None:
@@ -142,10 +147,14 @@ class Incumbent:
 
     def _require_same_numbering(self, settings: TaskSettings) -> None:
         """Under other numbers its right answers would count as wrong, and flatter any retrain."""
-        samples, task = self._today.datasets["validation"], self._today.model.task
+        samples, task = self._samples, self._today.model.task
+        if settings.type == "classify" and (problem := samples.samples[0].label_problem):
+            raise InputError(f"today's labels do not fit it: {problem}")
         then, now = settings.class_names, task.class_names if task else ()
+        folders = {plain_name(each.class_folder) for each in samples.samples if each.class_folder}
         labels_may_name_classes = samples.labels and (samples.labels.shared or samples.labels.tags)
-        moved = [] if labels_may_name_classes else [name for name in then if name in now]
+        by_name = labels_may_name_classes or (folders and folders <= set(map(plain_name, then)))
+        moved = [] if by_name else [name for name in then if name in now]
         if any(then.index(name) != now.index(name) for name in moved) or (
             self._listing and _is_renumbered(self._listing, samples.listing)
         ):

@@ -1,7 +1,8 @@
-"""Hashing a file, and writing one so that a crash leaves either the old contents or the new."""
+"""Reading and hashing a file, and writing one so that a crash leaves either the old contents or the new."""
 
 from __future__ import annotations
 
+import codecs
 import hashlib
 import os
 import secrets
@@ -9,6 +10,8 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Iterator
+
+from planforge.runtime.errors import InputError
 
 TEMPORARY_PREFIX = ".partial-"
 _ABANDONED_SECONDS = 600
@@ -18,6 +21,25 @@ LFS_POINTER = b"version https://git-lfs"
 def expanded(path: os.PathLike[str] | str) -> Path:
     """Expand `~`. Unlike `Path.expanduser`, this leaves an unknown user's `~name` as it is."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def read_text(path: Path | str) -> str:
+    """A text file of the user's, however their editor saved it."""
+    try:
+        data = Path(path).read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check its path") from None
+    if data.startswith(LFS_POINTER):
+        raise InputError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8 text") from None
+    if "\0" in text:
+        raise InputError(f"{path} holds NUL bytes; unpack it if it is packed, or save it as UTF-8 text")
+    return text
 
 
 def sha256(path: Path | str, offset: int = 0) -> str:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from planforge.datasets.labels.text import read_text
 from planforge.datasets.settings import ImageSettings
 from planforge.runtime.decoding.heads import Size, class_names
 from planforge.runtime.errors import InputError
+from planforge.runtime.files import read_text
 
 Value = TypeVar("Value", covariant=True)
 

@@ -45,20 +45,22 @@ def write_project(
     if data:
         _try_first_sample(data, model.inputs)
     task = guess_task(model, data)
-    names = {spec.name for spec in model.pictures}
-    pictures = [each for each in model.inputs if each.name in names] if names else []
+    declared = {spec.name for spec in model.pictures}
+    pictures = [each for each in model.inputs if each.name in declared] if declared else []
     usual = {each.name: usual_preprocessing(model, task, each, task.likely_heads[0]) for each in pictures}
     draft = ProjectDraft(model, task, usual, warnings=[*model.exported.warnings, *task.warnings])
     if data:
-        labelled = bool(data.labels or (task.name == "classify" and (data.folders or data.has_class_numbers)))
-        data = _in_the_models_order(data, task)
+        names = task.classes.value if task.classes and task.name == "classify" else ()
+        data = data.numbered_as(names)
+        has_classes = task.name == "classify" and any(each.class_index is not None for each in data.samples)
+        labelled = bool(data.labels or has_classes)
         draft.splits = (
             split(data, images, labelled) if task.type or labels or data.settings.data_yaml else Splits(data)
         )
         draft.labelled = labelled and len(data.samples) > 1
-        draft.warnings += draft.splits.warnings
+        draft.warnings += [*draft.splits.warnings, *(data.labels.warnings if data.labels else ())]
         if labelled and data.is_pictures:
-            _try_settings(draft, draft.splits.validation or data, reporter)
+            _try_settings(draft, (draft.splits.validation or data).numbered_as(names), reporter)
         elif task.name == "classify" and (problem := data.samples[0].label_problem):
             draft.warnings.append(f"no setting was tried: {problem}")
     if draft.task.asks_for_head:
@@ -72,14 +74,6 @@ def _try_first_sample(data: Data, inputs: tuple[Input, ...]) -> None:
     if rows_in(samples[0].format.reader.shapes(samples[0].files[ONLY_FILE]), inputs, eager=False):
         samples = (replace(samples[0], row=0),)
     next(iter(Loader(samples, inputs)))
-
-
-def _in_the_models_order(data: Data, task: TaskGuess) -> Data:
-    """Class folders count in sorted order, unless they bear the model's own names."""
-    names = task.classes.value if task.classes and task.name == "classify" else ()
-    if data.folders and set(data.folders) <= set(names) and data.folders != names[: len(data.folders)]:
-        return data.changed(data.name, classes=names)
-    return data
 
 
 def _try_settings(draft: ProjectDraft, data: Data, reporter: Reporter) -> None:
@@ -100,7 +94,7 @@ def _try_settings(draft: ProjectDraft, data: Data, reporter: Reporter) -> None:
         draft.task = _confirmed_task(task, best, trial)
         return
     cause = trial.scorer.label_problem(candidates[0])
-    if data.folders and len(data.folders) != task.class_count and not data.settings.classes:
+    if data.folders and len(data.folders) != task.class_count and not task.classes:
         cause = f"there are {len(data.folders)} class folders, but the model has {task.class_count} classes"
     draft.warnings.append(
         f"NO SETTING WORKS: the best {TASKS[task.name or ''].title} is {points(trial.highest)}, which is "

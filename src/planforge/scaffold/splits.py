@@ -10,7 +10,14 @@ from typing import Any
 from planforge.datasets.formats import PICTURES, SENTENCES
 from planforge.datasets.labels.data_yaml import read_data_yaml
 from planforge.datasets.labels.files import LabelFiles, find_labels
-from planforge.datasets.listing import ONLY_FILE, Sample, list_samples, share_position, sources_of
+from planforge.datasets.listing import (
+    ONLY_FILE,
+    Sample,
+    list_samples,
+    numbered_as,
+    share_position,
+    sources_of,
+)
 from planforge.datasets.sentences import summarise_text
 from planforge.datasets.settings import DatasetSettings
 from planforge.datasets.sources import read_source
@@ -43,6 +50,9 @@ class Data:
     @property
     def files(self) -> set[str]:
         return {os.path.realpath(sample.files[ONLY_FILE]) for sample in self.samples}
+
+    def numbered_as(self, classes: tuple[str, ...]) -> "Data":
+        return replace(self, samples=numbered_as(classes, self.samples, is_ordered=False))
 
     def changed(self, name: str, **settings: Any) -> "Data":
         return read_data(name, self.settings.model_copy(update=settings))

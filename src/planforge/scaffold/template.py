@@ -67,7 +67,6 @@ def _dataset(settings: DatasetSettings, folder: Path) -> str:
         "split": settings.data_yaml and settings.split,
         "share": settings.share and plain(settings.share),
         "samples": str(settings.samples),
-        "classes": settings.classes and f"[{', '.join(map(_as_yaml, settings.classes))}]",
     }
     return "{" + ", ".join(f"{key}: {value}" for key, value in values.items() if value) + "}"
 

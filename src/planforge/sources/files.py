@@ -13,7 +13,7 @@ from planforge import __version__
 from planforge.datasets.formats import PICTURES, SENTENCES, format_of, rows_in
 from planforge.datasets.inputs import Input
 from planforge.datasets.labels.files import LabelFiles, find_labels
-from planforge.datasets.listing import ONLY_FILE, Sample, hold_out, list_samples, spread
+from planforge.datasets.listing import ONLY_FILE, Sample, hold_out, list_samples, numbered_as, spread
 from planforge.datasets.sentences import TextSummary, summarise_text
 from planforge.graph.signature import Signature
 from planforge.project.schema import Project
@@ -151,14 +151,15 @@ class Sources:
         labelled: bool = False,
         inputs: tuple[Input, ...] = (),
         batched: bool = False,
+        classes: tuple[str, ...] = (),
     ) -> Selection:
         """With a model's `inputs`, files that stack samples give one for each row.
 
-        `batched`: they have a batch axis.
+        `batched`: they have a batch axis. `classes`: a classifier's, by which class folders are numbered.
         """
         if inputs and (self.dataset(name).is_pictures or self.dataset(name).is_text):
             inputs, batched = (), False
-        place = (name, part, labelled, inputs, batched)
+        place = (name, part, labelled, inputs, batched, classes)
         if place not in self._selections:
             self._selections[place] = self._select(*place)
         return self._selections[place]
@@ -197,7 +198,13 @@ class Sources:
                     self._store.cache.put(*self._unsaved.popitem())
 
     def _select(
-        self, name: str, part: Part, labelled: bool, inputs: tuple[Input, ...], batched: bool
+        self,
+        name: str,
+        part: Part,
+        labelled: bool,
+        inputs: tuple[Input, ...],
+        batched: bool,
+        classes: tuple[str, ...],
     ) -> Selection:
         if part == "all" and not (labelled or inputs):
             samples = list_samples(name, self._project.datasets[name], self._text_summary)
@@ -214,6 +221,8 @@ class Sources:
                 for row in range(rows_in(shapes, inputs, needs_splitting)) or [None]
             ]
             samples = spread(rows, self._project.datasets[name].samples)
+        if classes:
+            samples = numbered_as(classes, samples, bool(self._project.datasets[name].classes))
         kept, held_out = hold_out(samples)
         chosen = whole._with({"all": samples, "kept": kept, "held_out": held_out}[part], labelled)
         return self._with_labels(chosen) if labelled and chosen.samples else chosen

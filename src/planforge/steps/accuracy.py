@@ -173,6 +173,8 @@ class AccuracyStep(VariantStep):
                 yield f"input {each.name!r} has no `image` section, so this assumes {ImageSettings()}"
             if each.name in self.model.signature.scaled_inputs and (each.image or ImageSettings()).scale > 1:
                 yield f"the graph itself divides input {each.name!r} by 255, so it likely wants `scale: 1`"
+        if validation and validation.labels:
+            yield from validation.labels.warnings
         if self.model.task and not validation:
             yield (
                 "there are no samples to score the task on, so this is judged by decibels on generated "

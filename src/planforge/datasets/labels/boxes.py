@@ -1,12 +1,11 @@
 """Labelled boxes in a form that all formats share, and how their classes map to a model's."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from planforge.datasets.sources import some_of
+from planforge.datasets.labels.classes import are_names, indices_by_name, why_not_by_order
 from planforge.runtime.errors import InputError
 
 _NAME_THEM = "list the model's in `classes`, named as the labels name them"
@@ -35,8 +34,6 @@ class BoxLabels:
     """True for YOLO: coordinates run from 0 to 1, and ids are a model's class indices. False for COCO."""
     sizes: Mapping[str, tuple[int, int]]
     """The height and width that the labels state for a picture."""
-    unused: tuple[str, ...]
-    """The label files, or the pictures that the labels name, for which the dataset has no picture."""
 
     def in_pixels(self, picture: str, size: tuple[int, int]) -> tuple[Box, ...]:
         """The boxes of a picture that has this height and width."""
@@ -55,36 +52,28 @@ class BoxLabels:
             for box in self.boxes[picture]
         )
 
-    def for_model(self, count: int | None, names: Sequence[str] = ()) -> Self:
-        """The same labels with the model's class indices as ids. Names decide, where both sides have them."""
+    def for_model(self, count: int | None, names: Sequence[str] = (), is_detr: bool = False) -> Self:
+        """The same labels with the model's class indices as ids. Names decide, where both sides have them.
+
+        `is_detr`: the model is of a family that is trained on the category ids as they are.
+        """
         used = {box.class_id for boxes in self.boxes.values() for box in boxes}
-        indices = self._by_name(used, names)
-        if indices is None:
-            indices = self._by_position(used, count or len(names) or None)
+        indices = indices_by_name(self.names, names)
+        if not (indices and used <= indices.keys()):
+            # With no name in common, that is the cause to give, whatever the numbers of classes.
+            by_order = self._by_position(used, len(names), is_detr) if indices else {}
+            if why := why_not_by_order(self.names, names, used, by_order):
+                raise InputError(f"{self.path} {why}")
+            indices = self._by_position(used, count or len(names) or None, is_detr)
         boxes = {
             picture: tuple(box._replace(class_id=indices[box.class_id]) for box in boxes)
             for picture, boxes in self.boxes.items()
         }
         own = {indices[key]: name for key, name in self.names.items() if key in indices}
-        return replace(self, boxes=boxes, names=dict(enumerate(names)) | own)
+        models = dict(enumerate(names))
+        return replace(self, boxes=boxes, names=own | models if are_names(names) else models | own)
 
-    def _by_name(self, used: set[int], names: Sequence[str]) -> dict[int, int] | None:
-        """None where names cannot decide, but nothing speaks against the order of the ids."""
-        theirs = [_plain(name) for name in names]
-        ours = {key: _plain(name) for key, name in self.names.items()}
-        indices = {key: theirs.index(name) for key, name in ours.items() if theirs.count(name) == 1}
-        if indices and used <= indices.keys():
-            return indices
-        by_position = self._by_position(used, len(names)) if indices else {}
-        if any(by_position.get(key) != index for key, index in indices.items()):
-            strays = some_of(self.names[key] for key in used - indices.keys())
-            raise InputError(
-                f"{self.path} has classes that the model lacks ({strays}), and the others in another order; "
-                "name them as the model does, or set `classes`"
-            )
-        return None
-
-    def _by_position(self, used: set[int], count: int | None) -> dict[int, int]:
+    def _by_position(self, used: set[int], count: int | None, is_detr: bool) -> dict[int, int]:
         ids = sorted(self.names or used)
         if self.normalised:
             if count and max(used, default=0) >= count:
@@ -104,13 +93,10 @@ class BoxLabels:
             ids = ids[1:]
         if count in (None, len(ids)):
             return {key: index for index, key in enumerate(ids)}
-        if count == ids[-1] + 1:  # DETR has an output for every id, gaps included
+        has_gaps = ids[-1] - ids[0] >= len(ids)
+        if count == ids[-1] + 1 and (is_detr or has_gaps):  # an output for every id, used or not
             return {key: key for key in ids}
         raise InputError(
             f"{self.path} has {len(ids)} categories with ids from {ids[0]} to {ids[-1]}, but the model has "
             f"{count} classes; {_NAME_THEM}"
         )
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", name).strip().casefold()

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from planforge.datasets.labels.boxes import Box, BoxLabels
-from planforge.datasets.labels.text import read_text
 from planforge.datasets.sources import some_of
 from planforge.runtime.errors import InputError
+from planforge.runtime.files import read_text
 
 Item = TypeVar("Item")
 Entry = dict[str, Any]
 
 _SECTIONS = ("images", "annotations", "categories")
+_SLACK = 0.05  # of a picture's side
 
 
 def read_coco(path: Path, pictures: Iterable[str]) -> BoxLabels:
@@ -30,6 +31,7 @@ def read_coco(path: Path, pictures: Iterable[str]) -> BoxLabels:
     boxes = defaultdict(list)
     for image, box in section("annotations", lambda entry: _annotation(entry, images, names)):
         boxes[image].append(box)
+    _require_xywh_in_pixels(path, [(box, images[key][1]) for key, own in boxes.items() for box in own])
     files = {key: file for key, (file, _) in images.items()}
     found = _paired(path, files, list(pictures))
     return BoxLabels(
@@ -38,7 +40,6 @@ def read_coco(path: Path, pictures: Iterable[str]) -> BoxLabels:
         dict(sorted(names.items())),
         normalised=False,
         sizes={picture: size for picture, key in found.items() if (size := images[key][1])},
-        unused=tuple(sorted(files[key] for key in files.keys() - found.values())),
     )
 
 
@@ -133,6 +134,29 @@ def _annotation(entry: Entry, images: dict[str, Any], names: dict[int, str]) -> 
     crowd = bool(_number(entry.get("iscrowd") or 0, "iscrowd"))
     area = None if entry.get("area") is None else _number(entry["area"], "area")
     return image, Box(category, x, y, x + width, y + height, crowd, area)
+
+
+def _require_xywh_in_pixels(path: Path, boxes: list[tuple[Box, tuple[int, int] | None]]) -> None:
+    """Only all boxes together can tell. Each comes with its picture's height and width, if stated."""
+    remedy = "COCO's `bbox` is [x, y, width, height] in pixels"
+    if all(max(box.x1, box.y1, box.x2 - box.x1, box.y2 - box.y1) <= 1 + _SLACK for box, _ in boxes):
+        raise InputError(
+            f"{path}: every `bbox` runs from 0 to 1, but {remedy}; multiply by the picture's width and height"
+        )
+    sides = [
+        [(box.x1, box.x2 - box.x1, size[1]), (box.y1, box.y2 - box.y1, size[0])]
+        for box, size in boxes
+        if size
+    ]
+    fit_as_corners = all(
+        start <= extent <= (1 + _SLACK) * most for two in sides for start, extent, most in two
+    )
+    outside = sum(any(start + extent > (1 + _SLACK) * most for start, extent, most in two) for two in sides)
+    if fit_as_corners and outside > len(sides) / 4:
+        raise InputError(
+            f"{path}: {outside} of {len(sides)} boxes reach beyond their pictures, and all would fit as "
+            f"[x1, y1, x2, y2], but {remedy}; subtract x1 from x2, and y1 from y2"
+        )
 
 
 def _paired(path: Path, files: dict[str, str], pictures: list[str]) -> dict[str, str]:

@@ -8,11 +8,10 @@ from typing import Any
 import yaml
 
 from planforge.datasets.labels.boxes import BoxLabels
-from planforge.datasets.labels.text import read_text
 from planforge.datasets.labels.yolo import read_boxes
 from planforge.datasets.sources import read_source
 from planforge.runtime.errors import InputError
-from planforge.runtime.files import expanded
+from planforge.runtime.files import expanded, read_text
 
 _SPLITS = ("train", "val", "test")
 _NOTHING: tuple[object, ...] = ("", "null", "~", None, [])
@@ -26,6 +25,8 @@ class YoloSplit:
     label_files: dict[str, str | None]
     """By picture name. None for a picture that has no such file."""
     names: dict[int, str]
+    label_folders: tuple[Path, ...]
+    """Of the split's folders. A list file has none, since it may pick from a folder that others share."""
 
     def read_labels(self) -> BoxLabels:
         if not any(self.label_files.values()):
@@ -35,7 +36,7 @@ class YoloSplit:
                 f"those of {picture} belong in {_label_file(picture)}"
             )
         boxes = read_boxes(self.label_files, self.names)
-        return BoxLabels(self.path, boxes, self.names, normalised=True, sizes={}, unused=())
+        return BoxLabels(self.path, boxes, self.names, normalised=True, sizes={})
 
 
 def read_data_yaml(path: Path, split: str = "val") -> YoloSplit:
@@ -46,6 +47,7 @@ def read_data_yaml(path: Path, split: str = "val") -> YoloSplit:
         present = ", ".join(name for name in _SPLITS if content.get(name) not in _NOTHING) or "none"
         raise InputError(f"{path} has no split `{split}` (it has {present}); add it, or set `split`")
     files: set[str] = set()
+    folders = []
     for entry in entries if isinstance(entries, list) else [entries]:
         source = read_source(_located(path, content.get("path"), entry))
         if lacking := [file for file in source.files.values() if source.listed and not Path(file).is_file()]:
@@ -53,11 +55,13 @@ def read_data_yaml(path: Path, split: str = "val") -> YoloSplit:
                 f"{source.path} lists {lacking[0]}, which does not exist; correct or remove that line"
             )
         files.update(source.files.values())
+        if source.path.is_dir():
+            folders.append(Path(_label_file(f"{source.path}/any.jpg")).parent)
     start = os.path.commonprefix(list(files)).rfind("/") + 1  # noqa: RUF071
     pictures = {file[start:]: file for file in sorted(files)}
     labels = {name: _label_file(file) for name, file in pictures.items()}
     existing = {name: file if Path(file).is_file() else None for name, file in labels.items()}
-    return YoloSplit(path, pictures, existing, _names(path, content))
+    return YoloSplit(path, pictures, existing, _names(path, content), tuple(folders))
 
 
 def _content(path: Path) -> dict[str, Any]:

@@ -1,28 +1,22 @@
 """YOLO's format: a text file for each picture, with a box or a polygon on each line."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from planforge.datasets.labels.boxes import Box, BoxLabels
-from planforge.datasets.labels.folders import by_stem, names_file, unmatched
-from planforge.datasets.labels.text import read_text
 from planforge.runtime.errors import InputError
+from planforge.runtime.files import read_text
 
 _OVERHANG = 0.01  # Ultralytics allows as much
 _EXPECTED = "write `class cx cy w h` or `class x1 y1 x2 y2 x3 y3 ...`, separated by spaces"
 
 
-def read_yolo(folder: Path, pictures: Iterable[str]) -> BoxLabels:
-    """The labels of `pictures`, which are paths within their dataset, from a folder of the same layout."""
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder; name the one with a .txt file for each picture")
-    files, unused = by_stem(folder, pictures, (".txt",))
-    if not any(files.values()):
-        raise unmatched(folder, unused, files)
-    listed = names_file(folder)
-    names = dict(enumerate(map(str.strip, read_text(listed).strip().splitlines()))) if listed else {}
-    return BoxLabels(folder, read_boxes(files, names), names, normalised=True, sizes={}, unused=tuple(unused))
+def read_yolo(folder: Path, files: Mapping[str, str | None], names_file: Path | None) -> BoxLabels:
+    """`files` has each picture's label file in `folder`, if any."""
+    lines = read_text(names_file).strip().splitlines() if names_file else []
+    names = dict(enumerate(map(str.strip, lines)))
+    return BoxLabels(folder, read_boxes(files, names), names, normalised=True, sizes={})
 
 
 def read_boxes(files: Mapping[str, str | None], names: Mapping[int, str]) -> dict[str, tuple[Box, ...]]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from planforge.datasets.labels.classes import are_names, plain_name
+from planforge.datasets.sources import some_of
 from planforge.releases.release import Member, Release
 from planforge.runtime.messages import BuilderOptions, Fingerprint, Profile, TensorSpec
 from planforge.runtime.tensorrt.header import PlanHeader
@@ -38,7 +40,9 @@ def interface_changes(old: Release, new: Release) -> Iterator[str]:
         if model not in new.models:
             yield f"{model} is no longer in the release"
         else:
-            yield from (f"{model}: {change}" for change in _changes(before, new.models[model]))
+            after = new.models[model]
+            changes = [*_changes(before, after), *_changed_classes(before, after)]
+            yield from (f"{model}: {change}" for change in changes)
 
 
 def _changes(old: Member, new: Member) -> list[str]:
@@ -48,6 +52,26 @@ def _changes(old: Member, new: Member) -> list[str]:
         for profile in old.profiles
         if not any(_covers(other, profile) for other in new.profiles)
     ]
+
+
+def _changed_classes(old: Member, new: Member) -> Iterator[str]:
+    """Classes that are added at the end change no other's number."""
+    before, after = ((member.task or {}).get("classes") or () for member in (old, new))
+    if not (before and after):
+        return
+    if isinstance(before, int) or isinstance(after, int) or not (are_names(before) and are_names(after)):
+        then, now = (each if isinstance(each, int) else len(each) for each in (before, after))
+        if now < then:
+            yield f"it had {then} classes and has {now}"
+        return
+    names = list(map(plain_name, after))
+    changed = [(at, name) for at, name in enumerate(before) if names[at : at + 1] != [plain_name(name)]]
+    if gone := [name for _, name in changed if plain_name(name) not in names]:
+        yield f"classes are removed or renamed ({some_of(gone)})"
+    if moved := [
+        f"{name} from {at} to {names.index(plain_name(name))}" for at, name in changed if name not in gone
+    ]:
+        yield f"classes are renumbered ({some_of(moved)})"
 
 
 def _changed(what: str, old: Sequence[TensorSpec], new: Sequence[TensorSpec]) -> Iterator[str]:

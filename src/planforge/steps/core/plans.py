@@ -97,19 +97,23 @@ class ModelPlan:
     def task(self) -> TaskSettings | None:
         """With the class names of the ONNX file, unless the project gives its own."""
         task = self.section.task
-        if task and not task.classes and (names := class_names(self.signature.metadata)):
+        names = class_names(self.signature.metadata) if task else ()
+        if task and names and task.classes in (None, len(names)):
             return task.model_copy(update={"classes": names})
         return task
 
     def calibration_data(self, labelled: bool = False) -> Selection | None:
         name = self.calibration_dataset
-        return self._dataset(name, "all" if self.section.validation else "kept", labelled) if name else None
+        part: Part = "all" if self.section.validation else "kept"
+        return self._dataset(name, part, labelled, self.task) if name else None
 
-    def validation_data(self) -> tuple[Data, Selection | None]:
+    def validation_data(self, task: TaskSettings | None = None) -> tuple[Data, Selection | None]:
+        """Labelled for `task`, such as an earlier release's. Default: the model's own."""
+        task = task or self.task
         if self.section.validation:
-            return "validation", self._dataset(self.section.validation.dataset, "all", labelled=True)
+            return "validation", self._dataset(self.section.validation.dataset, "all", True, task)
         if self.calibration_dataset:
-            held_out = self._dataset(self.calibration_dataset, "held_out", labelled=True)
+            held_out = self._dataset(self.calibration_dataset, "held_out", True, task)
             if held_out.samples:
                 return "held_out", held_out
         return "generated", None
@@ -151,9 +155,10 @@ class ModelPlan:
             return bool(self.signature)
         return False
 
-    def _dataset(self, name: str, part: Part, labelled: bool = False) -> Selection:
+    def _dataset(self, name: str, part: Part, labelled: bool, task: TaskSettings | None) -> Selection:
         batched = all(is_batch(spec, 0) for spec in self.signature.inputs if spec.shape)
-        return self.sources.dataset(name, part, labelled, self.own_layout.inputs, batched)
+        classes = task.class_names if labelled and task and task.type == "classify" else ()
+        return self.sources.dataset(name, part, labelled, self.own_layout.inputs, batched, classes)
 
     def _spec(self, variant: str, target: str) -> EngineSpec:
         if variant != REFERENCE_VARIANT:

@@ -8,7 +8,6 @@ import numpy as np
 
 from planforge.datasets.inputs import picture_input
 from planforge.datasets.labels.boxes import BoxLabels
-from planforge.datasets.labels.reading import read_box_labels
 from planforge.datasets.listing import Sample
 from planforge.datasets.settings import ImageSettings
 from planforge.datasets.sources import counted, some_of
@@ -18,6 +17,7 @@ from planforge.runtime.decoding.placement import place
 from planforge.tasks.detect import coco
 from planforge.tasks.detect.coco import MAP_CONFIDENCE, Evaluation, Truth
 from planforge.tasks.detect.estimate import BEFORE_NMS, Moves, estimated_map
+from planforge.tasks.detect.labels import PairedLabels, read_box_labels
 from planforge.tasks.detect.reader import FunctionReader, HeadReader, reader_for
 from planforge.tasks.evaluator import Comparison, Evaluator, TaskSetup
 from planforge.tasks.metric import ClassScore, LostBoxes, NamedBox, TaskMetric, WorstPhoto
@@ -53,7 +53,7 @@ class Detection(Evaluator[Photo]):
         )
         self.outputs = self._reader.outputs
         sides = [
-            self._reader.boxes(comparison.inputs, side, size, thresholds)
+            self._reader.boxes(comparison.inputs, side, size, thresholds, side is comparison.reference)
             for thresholds in (self._thresholds, BEFORE_NMS)
             for side in (comparison.reference, comparison.candidate)
         ]
@@ -62,6 +62,8 @@ class Detection(Evaluator[Photo]):
             if sample:
                 placed = place(image.resize, own := sample.size or size, size, image.crop_fraction)
                 reference, candidate, *before_nms = map(placed.to_photo, found)
+                if self._paired:
+                    self._paired.require_known(reference)
                 moves = Moves.of((reference, candidate), before_nms)
                 photos.append(Photo(sample.name, own, self._truth(sample), reference, candidate, moves))
         return photos
@@ -103,6 +105,8 @@ class Detection(Evaluator[Photo]):
         return coco.lost_boxes(*_sides(records), self.setup.settings.confidence)
 
     def notes(self, records: Sequence[Photo]) -> Iterator[str]:
+        if self._paired:
+            yield from self._paired.notes()
         if self._labels and (bare := [photo.name for photo in records if not photo.truth]):
             yield (
                 f"mAP leaves out {len(bare)} of {counted(len(records), 'photos')}, which "
@@ -113,11 +117,14 @@ class Detection(Evaluator[Photo]):
         return (self._labels.names.get(index) if self._labels else None) or super().class_name(index)
 
     @cached_property
+    def _paired(self) -> PairedLabels | None:
+        """Only the model's first outputs show how many classes it has."""
+        fit = self._reader.fit if self._reader else None
+        return PairedLabels(self._own_labels, self.setup.settings, fit) if self._own_labels else None
+
+    @property
     def _labels(self) -> BoxLabels | None:
-        """With the model's class indices. Only its first outputs show how many classes it has."""
-        settings, shown = self.setup.settings, self._reader.classes if self._reader else None
-        labels = self._own_labels
-        return labels.for_model(settings.class_count or shown, settings.class_names) if labels else None
+        return self._paired.labels if self._paired else None
 
     def _truth(self, sample: Sample) -> Truth | None:
         if not (self._labels and sample.size and sample.name in self._labels.boxes):
