@@ -383,7 +383,7 @@ def test_naming_a_task_fails_no_earlier_release_but_a_gate_on_it_does(detector, 
     rebuilt(detector, task=None)
     reference = f"net@{ship(detector)[0].release}"
     assert (held_to(detector, reference, task="detect"), shipping.verdicts(detector)) == ("", ["current"])
-    assert f"`{gate}` could not be checked" in held_to(detector, reference, accuracy={gate: 0.5})
+    assert f"`{gate}` could not be checked" in held_to(detector, reference, accuracy={gate: 0.2})
 
 
 def test_an_earlier_classifiers_top1_serves_for_min_task(classifier):

@@ -35,7 +35,14 @@ def test_one_folder_is_shared_out_whole_and_labels_send_most_to_validation(init,
     calibration, validation = photos_of(written.project)
     assert ([len(calibration), len(validation)], calibration | validation) == (sizes, set(squares))
     assert f"{sizes[0]} to calibrate, {sizes[1]} to validate" in written.line("datasets")
-    assert all(bool(each.labels) == bool(flags) for each in written.project.datasets.values())
+    assert [bool(each.labels) for each in written.project.datasets.values()] == [False, bool(flags)]
+
+
+def test_both_shares_get_yolo_files_and_only_those_without_any_picture_are_named(init):
+    write_yolo(Path("yolo"), write_squares(Path("photos"), 8) | {"gone.png": []})
+    written = init(square_detector(), "--images", "photos", "--labels", "yolo")
+    assert [each.labels.name for each in written.project.datasets.values()] == ["yolo", "yolo"]
+    assert "there is no picture for 1 label file of yolo (gone.txt)" in written.said
 
 
 def test_added_photos_are_shared_out_too_and_move_no_other(init):

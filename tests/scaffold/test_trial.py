@@ -10,6 +10,7 @@ from onnx import numpy_helper
 from planforge.datasets.settings import ImageSettings
 from planforge.graph.session import Session
 from planforge.project.loader import load_project
+from tests.releases.test_retrain import DECODE
 from tests.support import models
 from tests.support.colours import colour_classifier, write_colours
 from tests.support.detectors import CLASSES, square_detector, write_coco, write_squares, write_yolo
@@ -96,6 +97,20 @@ def test_labels_decide_between_heads_of_one_shape(init, squares):
     assert "Set `head`" not in written.said
 
 
+def test_an_unknown_head_gets_a_project_that_builds_once_it_has_a_decode_function(init, squares):
+    model = ending_in(
+        square_detector(), lambda net, output: net.op("Reshape", output, [1, 7, 6, 14]), [1, 7, 6, 14]
+    )
+    written = init(model, *COCO)
+    assert "Set its `decode`, then run" in written.said
+    assert "name a `decode` function" in planforge("status").stderr
+    Path("head.py").write_text(DECODE.replace('["output0"][0]', '["y"].reshape(7, 84)'))
+    text = written.text.replace("# decode:", "decode:").replace("resize: stretch", "resize: letterbox")
+    Path("planforge.yaml").write_text(text)
+    engine = planforge("build", "--variant", "fp32", "--json").engines["net/fp32/desktop"]
+    assert engine["accuracy"]["task"]["value"] == 1
+
+
 def test_a_model_without_names_takes_those_of_the_labels(init, squares):
     assert init(square_detector(names=()), *COCO).net.task.classes == CLASSES
 
@@ -162,7 +177,7 @@ def test_class_folders_of_other_names_are_not_tried(init):
         (square_detector(), ("--images", "photos", "--labels", "absent.json"), "correct --labels"),
         (square_detector(), ("--images", "photos", "--labels", "net.onnx"), "net.onnx"),
         (square_detector(names=("blue", "cat", "red")), COCO, "classes that the model lacks (green)"),
-        (models.classifier(), COCO, "no known head"),
+        (square_detector(names=("car", "bus", "van")), COCO, "shares no class name"),
     ],
 )
 def test_labels_that_cannot_be_used_are_refused_and_nothing_is_written(init, squares, model, flags, message):

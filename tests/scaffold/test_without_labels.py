@@ -148,3 +148,4 @@ def test_a_model_that_shows_no_task_gets_none_and_one_dataset(init, model):
     written = init(model, "--images", models.write_images("photos", 4))
     assert (written.net.task, written.net.validation, written.image) == (None, None, ImageSettings())
     assert list(written.project.datasets) == ["calibration"]
+    assert ('# task: {type: detect, decode: "head.py:boxes"}' in written.text) != bool(model.metadata_props)

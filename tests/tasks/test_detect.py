@@ -84,6 +84,23 @@ def test_yolo_labels_give_the_same_map_and_are_in_the_key(project, dataset):
     assert built(project)["accuracy"]["task"]["value"] < 1
 
 
+@pytest.mark.parametrize(
+    ("labels", "file", "title"),
+    [
+        ("val.json", "val.json", "validation labels val.json"),
+        ("yolo", "yolo/0-003.txt", "validation labels of val/0-003.png"),
+    ],
+)
+def test_lineage_knows_the_label_files(project, labels, file, title):
+    detectors.write_yolo(project.path / "yolo", detectors.write_squares(project.path / "val", 12))
+    project.content["datasets"]["val"]["labels"] = labels
+    built(project)
+    [trace] = project.run("lineage", project.path / file, "--json").json["files"]
+    assert (trace["what"], [node["kind"] for node in trace["went_into"]]) == (title, ["accuracy"])
+    assert project.run("revoke", project.path / file, "--reason", "mislabelled").status == 0
+    assert "mislabelled" in refusal(project)
+
+
 def test_a_batch_that_is_filled_up_counts_each_photo_once(tmp_path):
     task = built(detector_project(tmp_path, photos=7, batch=4))["accuracy"]["task"]
     assert (task["value"], task["samples"]) == (1, 7)
@@ -102,6 +119,7 @@ def test_the_users_function_decodes_an_unknown_head(tmp_path, batch):
     task = {"type": "detect", "decode": "head.py:boxes"}
     assert built(project, task=task)["accuracy"]["task"]["value"] == 1
     (tmp_path / "head.py").write_text(DECODE.replace("[*corners,", "["))
+    assert project.statuses()[ENGINE].reasons == ["the `decode` function's file changed"]
     assert "head.py:boxes returned the shape [84, 2]" in refusal(project)
 
 
@@ -174,6 +192,8 @@ def test_the_search_lifts_the_layer_that_costs_map_and_never_reads_validation(tm
     graph = status.current[ConvertStep]
     assert graph.facts["shares"]["int8"] > 0.9
     assert ("labels" in project.planner().store.records.get(graph.datasets["calibration"])) == labelled
+    sources = project.run("lineage", status.engine.outputs["engine"]).stdout
+    assert ("calibration labels, 8 files" in sources) == labelled
     detectors.write_coco(tmp_path / "val.json", detectors.write_squares(tmp_path / "val", 20))
     [status] = project.statuses().values()
     assert [step.kind for step in status.due] == ["accuracy"]

@@ -110,7 +110,8 @@ def _print_draft(draft: "ProjectDraft", path: Path) -> None:
     say_lines(f"warning: {warning}" for warning in draft.warnings)
     doubts = [finding.subject for finding in draft.findings if finding.assumed]
     check = f"Check what is assumed ({', '.join(doubts)}), then run" if doubts else "Now run"
-    first = "Set its `head`, then run" if draft.task.asks_for_head else check
+    lacking = "head" if draft.task.asks_for_head else "decode" if draft.task.asks_for_decode else None
+    first = f"Set its `{lacking}`, then run" if lacking else check
     say(f"Wrote {path}. {first} `planforge build`.")
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 from planforge.steps.core.records import libraries_of
 from planforge.store.manifest import Manifest
@@ -15,6 +16,8 @@ _FILES = {
     "cache": "the imported calibration cache",
     "plugin": "plugin library",
     "function": "accuracy function",
+    "decode": "the `decode` function's file",
+    "decode_module": "the `decode` function's module",
     "timing_cache_read": "the earlier timing cache",
 }
 
@@ -27,13 +30,18 @@ class SourceFile:
     sha256: str
 
 
+class DatasetFiles(NamedTuple):
+    samples: list[SourceFile]
+    labels: list[SourceFile]
+
+
 class Ancestry:
     """Reads each record once. A record that is missing or damaged raises DamagedRecordError."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
         self.manifest = cache(store.manifest)
-        self._samples: dict[tuple[str, str], list[SourceFile]] = {}
+        self._datasets: dict[tuple[str, str], DatasetFiles] = {}
 
     def parents(self, step: Manifest) -> dict[str, Manifest]:
         return {role: self.manifest(record_id) for role, record_id in step.parents.items()}
@@ -44,25 +52,30 @@ class Ancestry:
         return list({each.id: each for each in (*earlier, step)}.values())
 
     def sources(self, step: Manifest) -> Iterator[SourceFile]:
-        """The user's files and samples that the step read itself, not through its parents."""
+        """The user's files, samples and labels that the step read itself, not through its parents."""
         yield from files_of(step)
         for role in step.datasets:
-            yield from self.samples(step, role)
+            yield from chain(*self.dataset(step, role))
 
-    def samples(self, step: Manifest, role: str) -> list[SourceFile]:
+    def dataset(self, step: Manifest, role: str) -> DatasetFiles:
         place = (step.datasets[role], role)
-        if place not in self._samples:
-            listing = self.store.records.get(step.datasets[role])
-            what = "benchmark sample" if role == "samples" else f"{role} sample"
-            self._samples[place] = [
-                SourceFile(
-                    f"{what} {'/'.join(filter(None, (listing['dataset'], port, sample_title(sample))))}",
-                    digest,
-                )
-                for sample in listing["samples"]
-                for port, digest in sample["files"].items()
-            ]
-        return self._samples[place]
+        if place not in self._datasets:
+            self._datasets[place] = _dataset_files(self.store.records.get(step.datasets[role]), role)
+        return self._datasets[place]
+
+
+def _dataset_files(listing: dict[str, Any], role: str) -> DatasetFiles:
+    dataset, what = listing["dataset"], "benchmark" if role == "samples" else role
+    samples = [
+        SourceFile(f"{what} sample {'/'.join(filter(None, (dataset, port, sample_title(sample))))}", digest)
+        for sample in listing["samples"]
+        for port, digest in sample["files"].items()
+    ]
+    labels = [  # A file for all samples has a slash before its name. Any other has its sample's name.
+        SourceFile(f"{what} labels " + (name[1:] if name[0] == "/" else f"of {dataset}/{name}"), digest)
+        for name, digest in listing.get("labels", {}).items()
+    ]
+    return DatasetFiles(samples, labels)
 
 
 def title_of(role: str) -> str:

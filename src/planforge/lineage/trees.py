@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
+from planforge.datasets.sources import counted
 from planforge.lineage.ancestry import Ancestry, files_of, products
 from planforge.steps.registry import STEPS
 from planforge.store.blobs import DamagedRecordError
@@ -79,9 +81,9 @@ class LineageGraph:
         for role, listing in step.datasets.items():
             is_new = listing not in self._readers
             self._readers[listing].append(step)
-            for sample in self.ancestry.samples(step, role) if is_new else ():
-                self.titles[sample.sha256] = sample.title
-                self._listings[sample.sha256].add(listing)
+            for file in chain(*self.ancestry.dataset(step, role)) if is_new else ():
+                self.titles[file.sha256] = file.title
+                self._listings[file.sha256].add(listing)
 
     def _up(self, step: Manifest, seen: set[str]) -> Node:
         if step.id in seen:
@@ -89,15 +91,16 @@ class LineageGraph:
         seen.add(step.id)
         children = [Node("file", source.title, source.sha256) for source in files_of(step)]
         try:
-            children += [self._dataset(step, role) for role in step.datasets]
+            children += [node for role in step.datasets for node in self._dataset(step, role)]
             children += [self._up(parent, seen) for parent in _by_age(self.ancestry.parents(step).values())]
         except DamagedRecordError as error:
             self.problems.add(str(error))
         return Node.of(step, children)
 
-    def _dataset(self, step: Manifest, role: str) -> Node:
-        samples = [Node("sample", each.title, each.sha256) for each in self.ancestry.samples(step, role)]
-        return Node("dataset", f"{role} data, {len(samples)} files", children=samples)
+    def _dataset(self, step: Manifest, role: str) -> Iterator[Node]:
+        for what, files in zip(("data", "labels"), self.ancestry.dataset(step, role), strict=True):
+            if children := [Node("sample", each.title, each.sha256) for each in files]:
+                yield Node("dataset", f"{role} {what}, {counted(len(files), 'files')}", children=children)
 
     def _down(self, steps: Iterable[Manifest], seen: set[str]) -> list[Node]:
         nodes = []

@@ -143,8 +143,7 @@ def draft(planner: Planner, ledger: Ledger, name: str, target: str, runner: Runn
     # Figures are left out: timing or judging the same engines again makes no new release.
     identity = {
         model: (member.variant, member.engine_manifest, member.preprocessing, member.check.data)
-        + (member.task, decode_digests(member.task, choices[model].status.current[AccuracyStep]))
-        * bool(member.task)
+        + (member.task, decode_digests(choices[model].status.current[AccuracyStep])) * bool(member.task)
         for model, member in models.items()
     }
     libraries = [plugin.library for member in models.values() for plugin in member.plugins]

@@ -46,7 +46,7 @@ class Incumbent:
         check, task = current[AccuracyStep], task_record(self._today.model.task, self._home)
         then, now = (canonical(keyed(inputs_of(each))) for each in (self._check, check))
         reads_alike = not self.member.task or (
-            self.member.task == task and decode_digests(task, self._check) == decode_digests(task, check)
+            self.member.task == task and decode_digests(self._check) == decode_digests(check)
         )
         return self.member.sha256 == current[EngineStep].outputs["engine"] and then == now and reads_alike
 
@@ -129,20 +129,20 @@ class Incumbent:
         model = self._today.model
         if not self.member.task:
             settings = model.task or TaskSettings(type="classify")
-            return settings, model.files_of([settings.decode.file] if settings.decode else [])
+            return settings, model.decode_files(settings)
         settings = task_from_record(self.member.task, self._home)
         if settings.task != task:
             raise InputError(f"its task is {settings.type}")
         if not settings.decode:
             return settings, {}
-        wanted = decode_digests(self.member.task, self._check)
+        wanted = decode_digests(self._check)
         moved = [model.task.decode.file] if model.task and model.task.decode else []
         for path in (settings.decode.file, *moved):
             with suppress(InputError):
-                files = model.files_of([path])
+                decode = settings.decode.model_copy(update={"file": path})
+                files = model.decode_files(found := settings.model_copy(update={"decode": decode}))
                 if sorted(file.sha256 for file in files.values()) == wanted:
-                    decode = settings.decode.model_copy(update={"file": path})
-                    return settings.model_copy(update={"decode": decode}), files
+                    return found, files
         raise InputError(f"its `decode` function {settings.decode} has changed or is gone")
 
     def _require_same_numbering(self, settings: TaskSettings) -> None:

@@ -31,10 +31,6 @@ def task_from_record(record: TaskRecord, home: Path) -> TaskSettings:
     return TaskSettings.model_validate(record, context={"folder": home})
 
 
-def decode_digests(record: TaskRecord | None, check: Manifest) -> list[str]:
+def decode_digests(check: Manifest) -> list[str]:
     """The digests of the `decode` function's file and its modules, as an accuracy check read them."""
-    if not (record and record.get("decode")):
-        return []
-    functions = {role: role.partition("'s ")[0] for role in check.files}
-    last = f"function:{len(set(functions.values())) - 1}"  # it comes after the accuracy functions
-    return sorted(digest for role, digest in check.files.items() if functions[role] == last)
+    return sorted(digest for role, digest in check.files.items() if role.startswith("decode"))

@@ -59,7 +59,7 @@ def write_project(
         )
         draft.labelled = labelled and len(data.samples) > 1
         draft.warnings += [*draft.splits.warnings, *(data.labels.warnings if data.labels else ())]
-        if labelled and data.is_pictures:
+        if labelled and data.is_pictures and not task.asks_for_decode:
             _try_settings(draft, (draft.splits.validation or data).numbered_as(names), reporter)
         elif task.name == "classify" and (problem := data.samples[0].label_problem):
             draft.warnings.append(f"no setting was tried: {problem}")

@@ -146,8 +146,10 @@ def _shares(data: Data, labelled: bool) -> Splits:
     below, above = sorted(map(share_position, names))[first - 1 : first + 1]
     cut = next(cut for digits in count(1) if below < (cut := round((below + above) / 2, digits)) <= above)
     validation = data.changed("validation", share=(cut, 1.0))
+    # One file holds both shares' labels. In the engine's key and lineage, it would bring validation's too.
+    labels = None if data.labels and data.labels.format == "COCO JSON" else data.settings.labels
     return Splits(
-        data.changed("calibration", share=(0.0, cut)),
+        data.changed("calibration", share=(0.0, cut), labels=labels),
         _using_all(validation) if labelled else validation,
         "a hash of each sentence's number" if data.is_text else _BY_NAME,
     )

@@ -51,6 +51,10 @@ class TaskGuess:
         return bool(self.fits) and not self.head
 
     @property
+    def asks_for_decode(self) -> bool:
+        return self.name == "detect" and not self.fits
+
+    @property
     def head_question(self) -> str:
         choices = "; ".join(f"{fit.head} ({HEADS[fit.head].layout})" for fit in self.choices)
         return f"the shapes do not tell how to read the outputs. Set `head` to one of: {choices}"
@@ -66,7 +70,11 @@ def guess_task(model: ModelFile, data: Data | None) -> TaskGuess:
     if not (task := _by_labels(labels, stated) if labels else stated or _by_shapes(model, data)):
         return TaskGuess()
     try:
-        guess = _detector(model, task) if task.value == "detect" else _without_head(model, task, data)
+        guess = (
+            _detector(model, task, bool(labels))
+            if task.value == "detect"
+            else _without_head(model, task, data)
+        )
         if task.value == "tokens":
             tags = TaskSettings(type="tokens", classes=guess.classes.value if guess.classes else None)
             entity_types(tags)
@@ -153,7 +161,7 @@ def _fits(model: ModelFile, classes: int | None) -> tuple[Fit, ...]:
     return fitting_heads(Detector(model.outputs, size, classes, model.signature.metadata))
 
 
-def _detector(model: ModelFile, task: Known[str]) -> TaskGuess:
+def _detector(model: ModelFile, task: Known[str], has_labels: bool) -> TaskGuess:
     picture_input(model.inputs, task.value)
     classes = model.exported.classes
     guess = TaskGuess(task, classes, fits=_fits(model, len(classes.value) if classes else None))
@@ -161,10 +169,14 @@ def _detector(model: ModelFile, task: Known[str]) -> TaskGuess:
         guess = TaskGuess(task, fits=_fits(model, None), warnings=(_unfit(classes),))
     if not guess.fits:
         shapes = ", ".join(f"{name} {list(shape)}" for name, shape in model.outputs.items())
-        raise InputError(
-            f"no known head ({', '.join(HEADS)}) reads {shapes}; "
-            "write `task: {type: detect, decode: file.py:name}`"
+        unknown = (
+            f"no known head ({', '.join(HEADS)}) reads {shapes}. Write a function that makes boxes of the "
+            "outputs, and name it as the task's `decode`"
         )
+        if not has_labels:  # decibels can judge it meanwhile
+            raise InputError(unknown)
+        untried = "No preprocessing could be tried on the labels, so check `image` too"
+        return replace(guess, warnings=(*guess.warnings, f"{unknown}. {untried}"))
     if len(guess.choices) > 1:
         return guess
     (fit,) = guess.choices

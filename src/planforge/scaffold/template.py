@@ -25,6 +25,7 @@ _LINE = 100
 
 def render(draft: ProjectDraft, folder: Path) -> str:
     model, classes = draft.model, draft.task.classes
+    stated = model.exported.task
     is_jetson = host.l4t_release() is not None
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("planforge.scaffold", "."), trim_blocks=True, keep_trailing_newline=True
@@ -42,6 +43,7 @@ def render(draft: ProjectDraft, folder: Path) -> str:
         splits=draft.splits,
         names_in_onnx=classes and classes.source == METADATA,
         heads=HEADS,
+        may_detect=model.picture and (not stated or stated.value == "detect"),
         metric=TASKS[draft.task.name].title if draft.task.name else None,
         name=guesses.name_for(model.onnx),
         onnx=_from(folder, model.onnx),

@@ -148,6 +148,16 @@ class ModelPlan:
                 files[role] = self.sources.file(module, "the function's module")
         return files
 
+    def decode_files(self, task: TaskSettings | None) -> dict[str, HashedFile]:
+        """The file of a task's `decode` function, and the modules beside it that it imports."""
+        if not (task and task.decode):
+            return {}
+        path = task.decode.file
+        return {"decode": self.sources.file(path, "the `decode` function's file")} | {
+            f"decode_module:{module.relative_to(path.parent)}": self.sources.file(module, "the module")
+            for module in modules_beside(path)
+        }
+
     @cached_property
     def _readable(self) -> bool:
         """A model that cannot be read still has a graph of steps. They fail when they are planned."""
@@ -211,5 +221,5 @@ class EnginePlan:
     @cached_property
     def function_files(self) -> dict[str, HashedFile]:
         """The user's accuracy and decoding functions, and the modules beside them that they import."""
-        decode = self._model.section.task and self._model.section.task.decode
-        return self._model.files_of([*self.settings.accuracy.files(), *([decode.file] if decode else [])])
+        model = self._model
+        return model.files_of(self.settings.accuracy.files()) | model.decode_files(model.section.task)
