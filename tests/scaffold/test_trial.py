@@ -178,6 +178,7 @@ def test_class_folders_of_other_names_are_not_tried(init):
         (square_detector(), ("--images", "photos", "--labels", "net.onnx"), "net.onnx"),
         (square_detector(names=("blue", "cat", "red")), COCO, "classes that the model lacks (green)"),
         (square_detector(names=("car", "bus", "van")), COCO, "shares no class name"),
+        (square_detector(names=("car", "bus", "van")), COCO, "run `init` without labels"),
     ],
 )
 def test_labels_that_cannot_be_used_are_refused_and_nothing_is_written(init, squares, model, flags, message):

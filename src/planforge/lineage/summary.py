@@ -88,8 +88,8 @@ def summarise(ancestry: Ancestry, engine: Manifest, judged: Iterable[Manifest]) 
         },
         "device": keyed(config.device),
         "tensorrt": config.device.version,
-        "accuracy": accuracy and accuracy.facts | {"manifest": accuracy.id},
-        "latency": benchmark and benchmark.facts | {"manifest": benchmark.id},
+        "accuracy": accuracy.facts | {"manifest": accuracy.id} if accuracy else None,
+        "latency": benchmark.facts | {"manifest": benchmark.id} if benchmark else None,
         "created": engine.created,
         "run": engine.run,
         "libraries": engine.libraries,
@@ -121,11 +121,11 @@ def _calibration(store: Store, steps: dict[str, Manifest], graph: Manifest) -> C
         store.records.get(reader.datasets["calibration"]) if reader else {"dataset": None, "samples": []}
     )
     return {
-        "method": ranges and CalibrateFacts.of(ranges).method,
+        "method": CalibrateFacts.of(ranges).method if ranges else None,
         "cache": graph.outputs.get("calibration_cache"),
-        "imported_cache": ranges and ranges.files.get("cache"),
+        "imported_cache": ranges.files.get("cache") if ranges else None,
         "dataset": listing["dataset"],
-        "preprocessing": reader and preprocessing(store, reader),
+        "preprocessing": preprocessing(store, reader) if reader else None,
         "skipped": SamplesFacts.of(reader).skipped if reader else {},
         "samples": [
             {"name": sample_title(sample), "input": port or None, "sha256": digest}

@@ -60,7 +60,12 @@ def write_project(
         draft.labelled = labelled and len(data.samples) > 1
         draft.warnings += [*draft.splits.warnings, *(data.labels.warnings if data.labels else ())]
         if labelled and data.is_pictures and not task.asks_for_decode:
-            _try_settings(draft, (draft.splits.validation or data).numbered_as(names), reporter)
+            try:
+                _try_settings(draft, (draft.splits.validation or data).numbered_as(names), reporter)
+            except InputError as error:
+                raise InputError(
+                    f"{str(error).rstrip('.')}. To get a project file to edit, run `init` without labels"
+                ) from None
         elif task.name == "classify" and (problem := data.samples[0].label_problem):
             draft.warnings.append(f"no setting was tried: {problem}")
     if draft.task.asks_for_head:
