@@ -14,6 +14,7 @@ from planforge.calibration.statistics import Statistics, choose_ranges
 from planforge.datasets.loader import Loader, map_in_order, usable_cores
 from planforge.graph.io.files import load
 from planforge.graph.nodes import name_of
+from planforge.graph.passes.prepare import specialise
 from planforge.graph.session import Session
 from planforge.planning.planner import Planner
 from planforge.planning.status import engine_statuses
@@ -34,7 +35,7 @@ def candidates(planner: Planner, graph) -> dict[str, Session]:
     def made(step, role: str) -> Path:
         return planner.store.objects.path(planner.status(step).result.outputs[role])
 
-    model = load(made(graph.needs["prepared"], "graph"))
+    model = specialise(load(made(graph.needs["prepared"], "graph")), graph.config.profiles, None)
     seen = Statistics.load(made(graph.needs["statistics"], "statistics"))
     ranges = choose_ranges(seen, "entropy")
     plain = SourceModel.of(model, Recipe("int8", ABILITIES, fp16=False, ranges=ranges, observed=seen.amax))
