@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from planforge.accuracy.settings import AccuracySettings
 from planforge.accuracy.verdict import Verdict
+from planforge.calibration.statistics import Statistics, choose_ranges
 from planforge.graph.nodes import name_of
 from planforge.graph.session import SessionError
 from planforge.precision.convert import Converted, SourceModel
@@ -25,8 +26,10 @@ HEADROOM_DB = 1.0
 """The search aims this far inside the budget, since the engine is judged on other samples and a real GPU."""
 _SAMPLE_SPREAD_DB = 8.0
 """Quantization noise measured on n samples may be off by this much, divided by the square root of n."""
-_TASK_HEADROOM_DB = 3.0
-"""Half of a task's budget is left for the error of the estimate, and for chance in the validation set."""
+_TASK_CHANCE = 0.05
+"""On a few hundred validation samples, chance may add this much times its square root to a task's drop."""
+_TASK_HEADROOM_DB = (2.0, 5.0)
+_TIE_DB = 0.5
 _TASK = "Precision trials"
 _RANGE_SECONDS, _RANK_SECONDS, _LIFT_SECONDS = 20, 60, 40
 
@@ -38,15 +41,19 @@ def fit(
     feeds: Iterable[Feed],
     reporter: Reporter = SILENT,
     evaluator: Evaluator[Any] | None = None,
+    statistics: Statistics | None = None,
 ) -> Converted:
-    """Convert a specialised model, lifting as little of it as it takes to pass on `feeds`."""
+    """Convert a specialised model, lifting as little of it as it takes to pass on `feeds`.
+
+    With a task's `evaluator`, it also tries the ranges that other methods choose from the `statistics`.
+    """
     source = SourceModel.of(model, recipe)
     plan = source.plan()
     if accuracy.fallback == "none" or not (plan.lowered or plan.quantized):
         return source.convert()
     try:
         search = _Search(Trials(source, accuracy, feeds, evaluator), source, accuracy.headroom_db, reporter)
-        return search.run(source)
+        return search.run(source, statistics if evaluator else None)
     except SessionError as error:
         return _warned(source, f"No layers were searched for. {error}")
 
@@ -66,18 +73,22 @@ class _Search:
         self._reporter = reporter
         self._done = self._total = 0
         spread = _SAMPLE_SPREAD_DB / math.sqrt(len(self._trials.feeds)) if source.plan().quantized else 0
-        usual = _TASK_HEADROOM_DB if trials.evaluator else max(HEADROOM_DB, spread)
+        usual = (
+            task_headroom(trials.accuracy.max_task_drop or 0)
+            if trials.evaluator
+            else max(HEADROOM_DB, spread)
+        )
         self._headroom = usual if headroom is None else headroom
-        self._fewest = 8 if trials.evaluator else 1
+        self._fewest, self._least_to_rank = (8, 32) if trials.evaluator else (1, 16)
         self._few_samples = trials.estimate.samples(0.6, least=max(2, self._fewest), most=32)
         self._range_trials = min(24, trials.estimate.trials(_RANGE_SECONDS, self._few_samples))
 
-    def run(self, source: SourceModel) -> Converted:
+    def run(self, source: SourceModel, statistics: Statistics | None) -> Converted:
         plan = source.plan()
         self._total = 6 + self._range_trials * tuning.can_tune(source)
         self._total += sum(self._trial_counts(len(plan.quantized or plan.lowered))[1:])
         try:
-            source, verdict = self._tuned(source)
+            source, verdict = self._tuned(source, statistics)
             return source.convert() if self._is_enough(verdict) else self._lifted(source, verdict)
         finally:
             self._reporter.progress(_TASK, self._done, self._done)
@@ -91,7 +102,7 @@ class _Search:
     def _is_enough(self, verdict: Verdict) -> bool:
         return verdict.passed and verdict.margin >= self._headroom
 
-    def _tuned(self, plain: SourceModel) -> tuple[SourceModel, Verdict]:
+    def _tuned(self, plain: SourceModel, statistics: Statistics | None) -> tuple[SourceModel, Verdict]:
         """Try the tunings, which cost no speed. Calibrated ranges change only if they miss the budget."""
         if not tuning.can_tune(plain):
             return plain, self._judge(plain)
@@ -100,8 +111,13 @@ class _Search:
         verdict = self._judge(source)
         if self._is_enough(verdict):
             return source, verdict
-        if self._trials.evaluator:
-            source, verdict = self._better(source, verdict, tuning.with_unclipped_ranges(source))
+        if statistics:
+            # Entropy takes a detector's greatest activations for outliers, but they may be its confident
+            # boxes. One layer's error can hide all others until it is lifted, so a tie goes to `mse`.
+            least_noise = tuning.with_ranges(source, choose_ranges(statistics, "mse"))
+            source, verdict = self._better(source, verdict, least_noise, _TIE_DB)
+            unclipped = tuning.with_ranges(source, choose_ranges(statistics, "minmax"))
+            source, verdict = self._better(source, verdict, unclipped)
             plain = replace(source, rounded={})
         if (
             not self._is_enough(verdict)
@@ -118,10 +134,10 @@ class _Search:
         return source, verdict
 
     def _better(
-        self, source: SourceModel, verdict: Verdict, candidate: SourceModel
+        self, source: SourceModel, verdict: Verdict, candidate: SourceModel, tie: float = 0
     ) -> tuple[SourceModel, Verdict]:
         other = verdict if candidate is source else self._judge(candidate)
-        return (candidate, other) if other.margin > verdict.margin else (source, verdict)
+        return (candidate, other) if other.margin + tie > verdict.margin else (source, verdict)
 
     def _lifted(self, source: SourceModel, verdict: Verdict) -> Converted:
         """Lift 16-bit nodes to FP32 if they alone miss the budget, then lift quantized layers to floats."""
@@ -171,10 +187,17 @@ class _Search:
         """How many samples to rank so many nodes on, and the most trials for ranking and for choosing."""
         estimate = self._trials.estimate
         samples = estimate.samples(_RANK_SECONDS / nodes / 2, least=self._fewest, most=16)
-        to_rank = min(nodes, max(16, estimate.trials(_RANK_SECONDS, samples)))
+        to_rank = min(nodes, max(self._least_to_rank, estimate.trials(_RANK_SECONDS, samples)))
         bisections = math.ceil(math.log2(nodes))
         to_choose = max(bisections + 2, estimate.trials(_LIFT_SECONDS, len(self._trials.feeds)))
         return samples, to_rank, min(to_choose, bisections + nodes)
+
+
+def task_headroom(budget: float) -> float:
+    """Decibels to leave for the estimate's error and for chance, which takes more of a small budget."""
+    aim = (math.sqrt(budget + _TASK_CHANCE**2 / 4) - _TASK_CHANCE / 2) ** 2
+    least, most = _TASK_HEADROOM_DB
+    return max(least, 10 * math.log10(budget / aim)) if aim > budget / 10 ** (most / 10) else most
 
 
 def _budget_used(verdict: Verdict) -> float:

@@ -69,7 +69,7 @@ class Trials:
         outputs = {name: _with_top1_headroom(gates) for name, gates in accuracy.outputs.items()}
         accuracy = _with_top1_headroom(accuracy).model_copy(update={"outputs": outputs})
         gates = source.recipe.format.gates
-        self._accuracy = accuracy.with_task_defaults() if evaluator else accuracy.with_defaults(gates)
+        self.accuracy = accuracy.with_task_defaults() if evaluator else accuracy.with_defaults(gates)
         self.evaluator = evaluator
         self._unordered = reorderable_outputs(source.model)
         self._cases: list[tuple[Feed, Feed, FeedSamples]] = []
@@ -106,7 +106,7 @@ class Trials:
         at_once = max(1, min(usable_cores(), len(cases), _ACTIVATIONS // max(source.costs.activations, 1)))
         session = Session(model, optimise=False, threads=usable_cores() // at_once)
         candidates = map_in_order(session.run, [feed for feed, _, _ in cases], at_once)
-        judge = Judge(self._accuracy, self._unordered, self.evaluator, purpose)
+        judge = Judge(self.accuracy, self._unordered, self.evaluator, purpose)
         for (feed, reference, label), candidate in zip(cases, candidates, strict=True):
             judge.add(Comparison(feed, reference, candidate, label))
         return judge.verdict()

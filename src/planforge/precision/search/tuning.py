@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from planforge.calibration.cache import usable
+from planforge.calibration.cache import Ranges
 from planforge.calibration.collect import collect
 from planforge.calibration.cpu import StagedModel
 from planforge.calibration.statistics import choose_ranges
@@ -42,11 +42,10 @@ def with_rounded_weights(source: SourceModel, feeds: Sequence[Feed]) -> SourceMo
     return replace(source, rounded={name: each.rounded(source.scaling) for name, each in rounders.items()})
 
 
-def with_unclipped_ranges(source: SourceModel) -> SourceModel:
-    """Histograms take a detector's greatest activations for outliers, but they are its confident boxes."""
-    ranges, observed = source.recipe.ranges or {}, source.recipe.observed or {}
-    widest = {name: observed[name] if usable(observed.get(name)) else own for name, own in ranges.items()}
-    return replace(source, recipe=replace(source.recipe, ranges=widest))
+def with_ranges(source: SourceModel, others: Ranges) -> SourceModel:
+    own = source.recipe.ranges or {}
+    ranges = {name: others.get(name, amax) for name, amax in own.items()}
+    return source if ranges == own else replace(source, recipe=replace(source.recipe, ranges=ranges))
 
 
 def with_equalised_channels(source: SourceModel, feeds: Sequence[Feed]) -> SourceModel:

@@ -58,7 +58,10 @@ def converted(context: StepContext, step: ConvertStep) -> StepResult:
         if "ranges" in context.parents
         else None
     )
-    result = _in_precision(context, step, model, _recipe(context, step, cache))
+    statistics = (
+        Statistics.load(context.made("statistics", "statistics")) if "statistics" in context.parents else None
+    )
+    result = _in_precision(context, step, model, _recipe(step, cache, statistics), statistics)
     graph = save(result.model, context.scratch)
     outputs = {
         "graph": graph.onnx,
@@ -80,11 +83,8 @@ def converted(context: StepContext, step: ConvertStep) -> StepResult:
     return StepResult(facts, outputs, {"summary": summary})
 
 
-def _recipe(context: StepContext, step: ConvertStep, cache: CalibrationCache | None) -> Recipe:
+def _recipe(step: ConvertStep, cache: CalibrationCache | None, statistics: Statistics | None) -> Recipe:
     config, device = step.config, step.plan.device
-    statistics = (
-        Statistics.load(context.made("statistics", "statistics")) if "statistics" in context.parents else None
-    )
     return Recipe(
         precision=config.precision,
         abilities=device.abilities,
@@ -99,7 +99,9 @@ def _recipe(context: StepContext, step: ConvertStep, cache: CalibrationCache | N
     )
 
 
-def _in_precision(context: StepContext, step: ConvertStep, model: ir.Model, recipe: Recipe) -> Converted:
+def _in_precision(
+    context: StepContext, step: ConvertStep, model: ir.Model, recipe: Recipe, statistics: Statistics | None
+) -> Converted:
     config = step.config
     if config.search is None:
         return convert(model, recipe)
@@ -115,4 +117,4 @@ def _in_precision(context: StepContext, step: ConvertStep, model: ir.Model, reci
         else generated(inputs, config.profiles, _GENERATED_FOR_SEARCH, _SEARCH_SEED)
     )
     evaluator = evaluator_for(step.model, config.search, data, needs_labels=False)
-    return fit(model, recipe, config.search.accuracy, feeds, context.reporter, evaluator)
+    return fit(model, recipe, config.search.accuracy, feeds, context.reporter, evaluator, statistics)

@@ -16,7 +16,7 @@ from planforge.runtime.decoding.heads import Size
 from planforge.runtime.decoding.placement import place
 from planforge.tasks.detect import coco
 from planforge.tasks.detect.coco import MAP_CONFIDENCE, Evaluation, Truth
-from planforge.tasks.detect.estimate import BEFORE_NMS, Moves, estimated_map
+from planforge.tasks.detect.estimate import BEFORE_NMS, Moves, estimated_map, layer_distortion
 from planforge.tasks.detect.labels import PairedLabels, read_box_labels
 from planforge.tasks.detect.reader import FunctionReader, HeadReader, reader_for
 from planforge.tasks.evaluator import Comparison, Evaluator, TaskSetup
@@ -98,8 +98,7 @@ class Detection(Evaluator[Photo]):
         return replace(metric, worst=self._worst(records, truths))
 
     def distortion(self, records: Sequence[Photo]) -> float:
-        metric = self.estimated(records, explain=False)
-        return metric.drop if metric else 0.0
+        return layer_distortion([photo.moves for photo in records])
 
     def lost_boxes(self, records: Sequence[Photo]) -> LostBoxes:
         return coco.lost_boxes(*_sides(records), self.setup.settings.confidence)
