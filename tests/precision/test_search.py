@@ -6,15 +6,20 @@ import numpy as np
 import pytest
 
 from planforge.accuracy.settings import AccuracySettings
+from planforge.calibration.collect import collect
 from planforge.graph.io.files import to_bytes
 from planforge.precision.convert import SourceModel, convert
 from planforge.precision.costs import Costs
 from planforge.precision.recipe import Recipe
 from planforge.precision.search import tuning
-from planforge.precision.search.fit import HEADROOM_DB, fit
+from planforge.precision.search.fit import fit
+from planforge.precision.search.headroom import HEADROOM_DB, task_headroom, wider_headroom
 from planforge.precision.search.ranking import NodeGroup, fewest_to_lift, rank
 from planforge.precision.search.trials import TimeEstimate, Trials
 from planforge.runtime.progress import Reporter
+from planforge.tasks.evaluator import TaskSetup
+from planforge.tasks.settings import TaskSettings
+from tests.datasets.helpers import fixed, loader
 from tests.precision.helpers import (
     STRONG,
     WEAK,
@@ -175,6 +180,25 @@ def test_ranges_that_clip_too_much_are_widened_rather_than_lifted():
     assert fitted.summary.shares == {"int8": 1}
 
 
+def test_for_a_task_other_methods_ranges_are_tried_before_any_layer_is_lifted(tmp_path):
+    net = Builder()
+    net.op("MatMul", net.input("x", [1, 32]), net.weights(32, 10, scale=0.3), out="y")
+    model = specialised(net.model(y=[1, 10]))
+    np.savez(tmp_path / "rows.npz", x=np.concatenate([feed["x"] for feed in feeds_for(model, 64)]))
+    feeds, task = loader(tmp_path / "rows.npz", fixed((1, 32), "x")), TaskSettings(type="classify")
+    recipe = calibrated(model, feeds=list(feeds))
+    # Too tight for the tuning of ranges, which widens by half at a time.
+    tight = replace(recipe, ranges={name: amax / 1000 for name, amax in recipe.ranges.items()})
+
+    def fitted(statistics):
+        evaluator, accuracy = task.task.evaluator(TaskSetup(task)), AccuracySettings(max_task_drop=0.01)
+        return fit(model, tight, accuracy, feeds, evaluator=evaluator, statistics=statistics).summary
+
+    with_statistics = fitted(collect(model, feeds))
+    assert (with_statistics.shares, with_statistics.warnings) == ({"int8": 1}, ())
+    assert "int8" not in fitted(None).shares
+
+
 def test_with_few_trials_the_worst_of_many_nodes_is_still_found():
     tried = []
 
@@ -186,6 +210,34 @@ def test_with_few_trials_the_worst_of_many_nodes_is_still_found():
     assert ranked[0].nodes == ("137",)
     assert sum(len(group.nodes) for group in ranked) == 500
     assert len(tried) <= 24
+
+
+def test_the_trials_can_go_to_the_nodes_that_hold_the_compute():
+    """As in DETR: a few convolutions hold the compute, and many cheap layers most of the error."""
+
+    def largest_group(costly_first):
+        ranked = rank(
+            tuple(map(str, range(200))),
+            lambda nodes: sum(0.01 if int(name) < 40 else 0.03 for name in nodes),
+            lambda name: 0.9 / 40 if int(name) < 40 else 0.1 / 160,
+            32,
+            costly_first,
+        )
+        return max(group.cost for group in ranked)
+
+    assert largest_group(costly_first=True) < 0.15 < 0.4 < largest_group(costly_first=False)
+
+
+@pytest.mark.parametrize(
+    ("budget", "aim"), [(0.05, 0.0315), (0.01, 0.0061), (0.005, 0.0025), (0.001, 0.00032)]
+)
+def test_a_small_task_budget_leaves_a_greater_share_to_chance(budget, aim):
+    assert budget / 10 ** (task_headroom(budget) / 10) == pytest.approx(aim, rel=0.02)
+
+
+@pytest.mark.parametrize("budget", [0, 0.001, 0.01])
+def test_the_headroom_that_a_miss_suggests_is_wider_than_the_one_that_missed(budget):
+    assert wider_headroom(AccuracySettings(max_task_drop=budget), -0.5) >= task_headroom(budget) + 1.5
 
 
 def test_a_lift_that_a_later_one_makes_needless_is_taken_back():

@@ -76,13 +76,29 @@ def estimate(*candidate):
 
 def test_the_estimate_grows_with_the_square_of_a_move():
     assert estimate([0, 0, 100, 100, 0.8, 1]).drop == 0
-    assert estimate([0, 0, 100, 105, 0.8, 1]).drop == pytest.approx(0.05**2, rel=1e-4)
-    assert estimate([0, 0, 100, 100, 0.7, 1]).drop == pytest.approx(0.1**2, rel=1e-4)
+    assert estimate([0, 0, 100, 105, 0.8, 1]).drop == pytest.approx(4 * 0.05**2, rel=1e-4)
+    assert estimate([0, 0, 100, 100, 0.7, 1]).drop == pytest.approx(4 * 0.1**2, rel=1e-4)
 
 
 @pytest.mark.parametrize("boxes", [[], [[0, 0, 100, 100, 0.8, 2]], [[200, 0, 300, 100, 0.8, 1]]])
 def test_a_box_that_is_gone_renamed_or_far_away_is_lost_in_full(boxes):
     assert estimate(*boxes).candidate == pytest.approx(0, abs=1e-6)
+
+
+def estimate_of_many(candidate):
+    """Against a hundred boxes in a row, each with a score of 0.8."""
+    boxes = np.array([[200 * at, 0, 200 * at + 100, 100] for at in range(100)], float)
+    sides = [Detections.of(each, [0.8] * len(each), [1] * len(each)) for each in (boxes, candidate(boxes))]
+    return estimated_map([Moves.of(sides, sides)], "mAP", False).drop
+
+
+def test_a_few_lost_boxes_count_in_full_although_the_typical_box_stays():
+    assert estimate_of_many(lambda boxes: boxes[3:]) == pytest.approx(0.03 * 0.8**2)
+
+
+def test_a_box_that_jumps_costs_a_third_of_one_that_is_lost():
+    jump = np.outer(np.arange(100) < 3, [0, 500, 0, 500])
+    assert estimate_of_many(lambda boxes: boxes + jump) == pytest.approx(0.01 * 0.8**2)
 
 
 def test_an_invented_box_counts_too():

@@ -15,6 +15,7 @@ from planforge.graph.session import SessionError
 from planforge.precision.convert import Converted, SourceModel
 from planforge.precision.recipe import Recipe
 from planforge.precision.search import tuning
+from planforge.precision.search.headroom import HEADROOM_DB, noise_headroom, task_headroom
 from planforge.precision.search.ranking import Names, NodeGroup, fewest_to_lift, rank
 from planforge.precision.search.trials import Trials
 from planforge.precision.summary import Lift
@@ -22,13 +23,6 @@ from planforge.runtime.progress import SILENT, Reporter
 from planforge.runtime.samples import Feed
 from planforge.tasks.evaluator import Evaluator
 
-HEADROOM_DB = 1.0
-"""The search aims this far inside the budget, since the engine is judged on other samples and a real GPU."""
-_SAMPLE_SPREAD_DB = 8.0
-"""Quantization noise measured on n samples may be off by this much, divided by the square root of n."""
-_TASK_CHANCE = 0.05
-"""On a few hundred validation samples, chance may add this much times its square root to a task's drop."""
-_TASK_HEADROOM_DB = (2.0, 5.0)
 _TIE_DB = 0.5
 _TASK = "Precision trials"
 _RANGE_SECONDS, _RANK_SECONDS, _LIFT_SECONDS = 20, 60, 40
@@ -72,12 +66,10 @@ class _Search:
         self._tuning, self._trials = trials.halves() if tuning.can_tune(source) else (trials, trials)
         self._reporter = reporter
         self._done = self._total = 0
-        spread = _SAMPLE_SPREAD_DB / math.sqrt(len(self._trials.feeds)) if source.plan().quantized else 0
-        usual = (
-            task_headroom(trials.accuracy.max_task_drop or 0)
-            if trials.evaluator
-            else max(HEADROOM_DB, spread)
-        )
+        if trials.evaluator:
+            usual = task_headroom(trials.accuracy.max_task_drop or 0)
+        else:
+            usual = noise_headroom(len(self._trials.feeds)) if source.plan().quantized else HEADROOM_DB
         self._headroom = usual if headroom is None else headroom
         self._fewest, self._least_to_rank = (8, 32) if trials.evaluator else (1, 16)
         self._few_samples = trials.estimate.samples(0.6, least=max(2, self._fewest), most=32)
@@ -179,7 +171,7 @@ class _Search:
             nodes = (name for group in groups for name in group.nodes)
             return self._is_enough(self._judge(source.with_lifts(_lifts(nodes, high))))
 
-        ranked = rank(names, error_of, cost_of, to_rank)
+        ranked = rank(names, error_of, cost_of, to_rank, costly_first=self._trials.evaluator is not None)
         chosen = fewest_to_lift(ranked, passes, to_choose)
         return tuple(lift for group in chosen for lift in _lifts(group.nodes, high, _reason(group, low)))
 
@@ -191,13 +183,6 @@ class _Search:
         bisections = math.ceil(math.log2(nodes))
         to_choose = max(bisections + 2, estimate.trials(_LIFT_SECONDS, len(self._trials.feeds)))
         return samples, to_rank, min(to_choose, bisections + nodes)
-
-
-def task_headroom(budget: float) -> float:
-    """Decibels to leave for the estimate's error and for chance, which takes more of a small budget."""
-    aim = (math.sqrt(budget + _TASK_CHANCE**2 / 4) - _TASK_CHANCE / 2) ** 2
-    least, most = _TASK_HEADROOM_DB
-    return max(least, 10 * math.log10(budget / aim)) if aim > budget / 10 ** (most / 10) else most
 
 
 def _budget_used(verdict: Verdict) -> float:

@@ -19,9 +19,16 @@ class NodeGroup:
 
 
 def rank(
-    names: Names, error_of: Callable[[Names], float], cost_of: Callable[[str], float], trials: int
+    names: Names,
+    error_of: Callable[[Names], float],
+    cost_of: Callable[[str], float],
+    trials: int,
+    costly_first: bool = False,
 ) -> list[NodeGroup]:
-    """Sort by error per unit of compute. With fewer trials than nodes, only the worst groups are split."""
+    """Sort by error per unit of compute. With fewer trials than nodes, only the worst groups are split.
+
+    `costly_first` prefers to split groups that also hold much compute, since a cheap one can be lifted whole.
+    """
 
     def measured(nodes: Names) -> NodeGroup:
         return NodeGroup(nodes, error_of(nodes), sum(map(cost_of, nodes)))
@@ -32,7 +39,7 @@ def rank(
     for _ in range((trials - count) // 2):
         if not (divisible := [group for group in groups if len(group.nodes) > 1]):
             break
-        worst = max(divisible, key=lambda group: group.error)
+        worst = max(divisible, key=lambda group: group.error * (group.cost if costly_first else 1))
         middle = len(worst.nodes) // 2
         groups.remove(worst)
         groups += [measured(worst.nodes[:middle]), measured(worst.nodes[middle:])]

@@ -1,6 +1,5 @@
 """Judging an engine against its reference: measured on the target's GPU, or simulated where it has none."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -10,6 +9,7 @@ from planforge.accuracy.verdict import Verdict
 from planforge.datasets.loader import Loader
 from planforge.graph.analysis.ordering import reorderable_outputs
 from planforge.precision.formats import FORMATS
+from planforge.precision.search.headroom import wider_headroom
 from planforge.steps.accuracy import AccuracyFacts, AccuracyStep, TaskFacts
 from planforge.steps.core.context import StepContext, StepResult
 from planforge.steps.engine import EngineFacts
@@ -17,7 +17,7 @@ from planforge.steps.run.comparisons import GENERATED, comparisons, evaluator_fo
 from planforge.steps.run.graphs import prepared_model
 
 _COMPARING = "comparing outputs"
-_USUAL_HEADROOM_DB, _WITHIN_REACH_DB = 3, 40
+_WITHIN_REACH_DB = 40
 
 
 def judged(context: StepContext, step: AccuracyStep) -> StepResult:
@@ -81,7 +81,7 @@ def _remarks(context: StepContext, step: AccuracyStep, verdict: Verdict) -> Iter
             else "a graph with plugins cannot be simulated. Name some under `keep_fp32`."
         )
     elif verdict.margin > -_WITHIN_REACH_DB:
-        wider = math.ceil((config.budget.accuracy.headroom_db or _USUAL_HEADROOM_DB) - verdict.margin + 1)
+        wider = wider_headroom(config.budget.accuracy, verdict.margin)
         yield (
             "The search for layers to lift saw other samples than these. Calibrate on more, and on some like "
             f"these, or have it lift more with `accuracy: {{headroom_db: {wider}}}`."
