@@ -145,10 +145,10 @@ def test_a_build_scores_the_sentences_that_it_held_out(project):
     idle = subprocess.run([sys.executable, "-c", script], cwd=project.path, capture_output=True, text=True)
     assert idle.stdout.splitlines()[-1] == "[]"
 
-    for name in ("tokenizer.json", "valid.conll"):
+    for name, part in (("tokenizer.json", "tokenizer"), ("valid.conll", "text")):
         before = (project.path / name).read_text()
         (project.path / name).write_text(before + "\n")
-        assert project.statuses()["ner/fp16/here"].reasons == ["dataset text: 6 sentences changed"]
+        assert project.statuses()["ner/fp16/here"].reasons == [f"dataset text: its {part} changed"]
         (project.path / name).write_text(before)
         assert project.states() == {"ner/fp16/here": "fresh"}
 

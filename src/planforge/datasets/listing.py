@@ -5,7 +5,7 @@ Every `planforge build` lists its datasets, so paths stay strings: pathlib would
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
@@ -56,18 +56,41 @@ FeedSamples = tuple[Sample | None, ...]
 """The sample in each row of a feed's batch. None stands for a row that only fills the batch up."""
 
 
-def list_samples(
-    name: str, settings: DatasetSettings, summarise: Callable[[Path], TextSummary] = summarise_text
-) -> tuple[Sample, ...]:
-    """The samples that dataset `name` contributes, sorted by name. `summarise` may remember its answers."""
+@dataclass(frozen=True)
+class Pool:
+    """All that a dataset's samples are picked from, and the settings that pick them."""
+
+    count: int
+    """Of its samples' files, or of its sentences."""
+    names: str
+    """A digest of the files' names."""
+    samples: int
+    share: tuple[float, float] | None
+
+    @classmethod
+    def of(cls, names: Sequence[str] | range, settings: DatasetSettings) -> "Pool":
+        joined = "" if isinstance(names, range) else "\0".join(names)
+        digest = hashlib.sha256(os.fsencode(joined)).hexdigest()
+        return cls(len(names), digest, settings.samples, settings.share)
+
+
+def list_samples(name: str, settings: DatasetSettings) -> tuple[Sample, ...]:
+    """The samples that dataset `name` contributes, sorted by name."""
+    return list_dataset(name, settings, summarise_text)[0]
+
+
+def list_dataset(
+    name: str, settings: DatasetSettings, summarise: Callable[[Path], TextSummary]
+) -> tuple[tuple[Sample, ...], Pool]:
+    """Its samples, and what they were picked from. `summarise` may remember its answers."""
     try:
         if settings.tokenizer and isinstance(settings.path, Path):
             files = _text_files(settings.path, settings.tokenizer)
-            rows = spread(
-                in_share(range(summarise(settings.path).sentences), settings.share), settings.samples
-            )
-            return tuple(Sample(settings.path.name, files, row=row) for row in rows)
-        return tuple(_picked(settings))
+            sentences = range(summarise(settings.path).sentences)
+            rows = spread(in_share(sentences, settings.share), settings.samples)
+            samples = tuple(Sample(settings.path.name, files, row=row) for row in rows)
+            return samples, Pool.of(sentences, settings)
+        return _picked(settings)
     except InputError as error:
         raise InputError(f"dataset {name}: {error}") from None
 
@@ -148,7 +171,7 @@ def _text_files(text: Path, tokenizer: Path) -> dict[str, str]:
     return {ONLY_FILE: str(text.absolute()), TOKENIZER: str(tokenizer.absolute())}
 
 
-def _picked(settings: DatasetSettings) -> Iterator[Sample]:
+def _picked(settings: DatasetSettings) -> tuple[tuple[Sample, ...], Pool]:
     sources = sources_of(settings)
     first_key, first = next(iter(sources.items()))
     files = {ONLY_FILE: first.files} if first_key == ONLY_FILE else _paired(sources)
@@ -156,11 +179,13 @@ def _picked(settings: DatasetSettings) -> Iterator[Sample]:
     classes, problem = (
         (_class_indices(first, settings.classes), first.label_problem) if by_layout else ({}, None)
     )
-    for name in spread(in_share(sorted(files[first_key]), settings.share), settings.samples):
+    names, samples = sorted(files[first_key]), []
+    for name in spread(in_share(names, settings.share), settings.samples):
         label = first.label_of(name) if classes else None
         chosen = {key: _existing(found[name], sources[key]) for key, found in files.items()}
         index, folder = None if label is None else classes[label], None if first.numbers else label
-        yield Sample(name, chosen, index, label_problem=problem, class_folder=folder)
+        samples.append(Sample(name, chosen, index, label_problem=problem, class_folder=folder))
+    return tuple(samples), Pool.of(names, settings)
 
 
 def _existing(file: str, source: SampleSource) -> str:

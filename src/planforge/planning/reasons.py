@@ -1,14 +1,13 @@
 """Why a step is stale: all that differs between what it would read now and what it read last."""
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from planforge import __version__
-from planforge.lineage.ancestry import sample_title, title_of
+from planforge.lineage.ancestry import title_of
 from planforge.planning.planner import Planner
-from planforge.sources.files import Listing, Selection, contents_digest
+from planforge.planning.sample_changes import changed_samples
 from planforge.steps.core.keys import canonical
 from planforge.steps.core.records import revisions_of
 from planforge.steps.core.revisions import REVISIONS
@@ -42,7 +41,7 @@ def differences(planner: Planner, step: Step, old: Manifest) -> Iterator[str]:
     yield from _changed_settings(old.settings, step.settings)
     with suppress(DamagedRecordError):
         for role, selection in step.datasets.items():
-            yield from _changed_samples(
+            yield from changed_samples(
                 planner.store.records.get(old.datasets[role]) if role in old.datasets else None, selection
             )
         for role, need in step.needs.items():
@@ -76,24 +75,6 @@ def _changed_files(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
         if old.get(role) != new.get(role):
             what = "was added" if role not in old else "changed" if role in new else "was removed"
             yield f"{title_of(role)} {what}"
-
-
-def _changed_samples(old: Listing | None, selection: Selection) -> Iterator[str]:
-    if old is None:
-        yield f"now reads dataset {selection.dataset}"
-    elif contents_digest(old) != selection.digest:
-        before, after = (
-            {sample_title(sample): sample for sample in each["samples"]} for each in (old, selection.listing)
-        )
-        counts = Counter(
-            "added" if name not in before else "changed" if name in after else "removed"
-            for name in sorted(before.keys() | after.keys())
-            if before.get(name) != after.get(name)
-        )
-        unit = "sentence" if selection.is_text else "file"
-        told = [f"{count} {unit}{'s' * (count != 1)} {what}" for what, count in counts.items()]
-        told += ["its labels changed"] * (old.get("labels") != selection.listing.get("labels"))
-        yield f"dataset {selection.dataset}: {', '.join(told)}"
 
 
 def _changed_settings(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:

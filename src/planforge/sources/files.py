@@ -13,13 +13,13 @@ from planforge import __version__
 from planforge.datasets.formats import PICTURES, SENTENCES, format_of, rows_in
 from planforge.datasets.inputs import Input
 from planforge.datasets.labels.files import LabelFiles, find_labels
-from planforge.datasets.listing import ONLY_FILE, Sample, hold_out, list_samples, numbered_as, spread
+from planforge.datasets.listing import ONLY_FILE, Pool, Sample, hold_out, list_dataset, numbered_as, spread
 from planforge.datasets.sentences import TextSummary, summarise_text
 from planforge.graph.signature import Signature
 from planforge.project.schema import Project
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Shape
-from planforge.store.documents import digest_of, typed
+from planforge.store.documents import digest_of, plain, typed
 from planforge.store.hashes import HashedFile
 from planforge.store.store import Store
 
@@ -48,14 +48,16 @@ class Selection:
     labels: LabelFiles | None = None
     label_files: dict[str, HashedFile] = field(default_factory=dict)
     """By their names in `labels`."""
+    pool: Pool | None = None
 
     @cached_property
     def listing(self) -> Listing:
-        """The record that lineage keeps: each sample's name, class and digests."""
+        """The record that lineage keeps: each sample's name, class and digests. No key covers its pool."""
         labels = {name: file.sha256 for name, file in self.label_files.items()}
         return {
             "dataset": self.dataset,
             **({"labels": labels} if labels else {}),
+            **({"pool": plain(self.pool)} if self.pool else {}),
             "samples": [
                 {
                     "name": sample.name,
@@ -94,7 +96,7 @@ class Selection:
 
     def _with(self, samples: Sequence[Sample], labelled: bool) -> "Selection":
         files = {path: self.files[path] for sample in samples for path in sample.files.values()}
-        return Selection(self.dataset, tuple(samples), files, labelled)
+        return Selection(self.dataset, tuple(samples), files, labelled, pool=self.pool)
 
 
 def contents_digest(listing: Listing) -> str:
@@ -177,7 +179,9 @@ class Sources:
             for each in inputs.samples
         )
         files = {path: self.file(path, "the expected output") for path in paths.values()}
-        return Selection(f"{inputs.dataset} (expected outputs)", samples, files | inputs.files)
+        return Selection(
+            f"{inputs.dataset} (expected outputs)", samples, files | inputs.files, pool=inputs.pool
+        )
 
     def has_deep_pictures(self, selection: Selection) -> bool:
         """Whether a few of its samples, spread over it, have more than 8 bits."""
@@ -207,10 +211,10 @@ class Sources:
         classes: tuple[str, ...],
     ) -> Selection:
         if part == "all" and not (labelled or inputs):
-            samples = list_samples(name, self._project.datasets[name], self._text_summary)
+            samples, pool = list_dataset(name, self._project.datasets[name], self._text_summary)
             what = f"in dataset {name},"
             files = {path: self.file(path, what) for sample in samples for path in sample.files.values()}
-            return Selection(name, samples, files)
+            return Selection(name, samples, files, pool=pool)
         whole = self.dataset(name)
         samples = whole.samples
         if inputs:
