@@ -109,9 +109,9 @@ def test_the_plot_shows_the_metric_and_keeps_estimates_apart(detectors):
     rows = read_table(detectors.planner()).current
     measured, estimated = plots.accuracy(rows).axes
     assert measured.get_ylabel().endswith("mAP")
-    assert estimated.get_ylabel().endswith("mAP change (estimate)")
+    assert estimated.get_ylabel().replace("\n", " ").endswith("mAP change (estimate)")
     heights = [
-        sorted(y for points in axes.collections for _, y in points.get_offsets())
+        sorted({y for line in axes.lines if line.get_marker() == "o" for y in line.get_ydata()})
         for axes in (measured, estimated)
     ]
     fp16, int8, bare = (row.task for row in rows if row.task)

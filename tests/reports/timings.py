@@ -11,6 +11,7 @@ from planforge.steps.registry import STEPS
 from planforge.store.documents import plain
 from planforge.store.manifest import timestamp
 from tests.support.detectors import detector_project
+from tests.support.projects import classifier_project
 
 HOSTILE = "=1+1 $\\frac{$ <img src=x onerror=alert(1)></svg><script>alert(2)</script> \"'&amp; ![x](y)"
 
@@ -91,4 +92,27 @@ def detectors_with_losses(path):
     folder.content["models"]["bare"] = net | {"validation": {"dataset": "bare"}, "variants": ["int8"]}
     folder.save()
     folder.build()
+    return folder
+
+
+def crowded_project(path):
+    """Long names, two targets, and engines so alike that their points almost meet."""
+    targets = ("desktop", "jetson_orin_nano_8gb_warehouse_north")
+    folder = classifier_project(path, ("fp32", "fp16", "int8"), targets)
+    net = folder.content["models"].pop("net")
+    net["variants"] = {name: {"precision": name} for name in net["variants"]}
+    net["variants"]["int8_entropy_per_channel_all_layers"] = {"precision": "int8"}
+    names = ("warehouse_pallet_and_forklift_detector_yolov8n_640_retrained_v12", "dock_door_state_classifier")
+    folder.content["models"] = dict.fromkeys(names, net)
+    for target in folder.content["targets"].values():
+        target["accept_simulated"] = True
+    folder.save()
+    folder.build()
+    engines = list(folder.statuses())
+    # Engines of the same bytes share their results, so the last to be restated speaks for them all.
+    for slowdown in (1, 1.2):
+        for index, engine in enumerate(engines[:6]):
+            p50 = slowdown * (1 - index / 100)
+            timed(folder, engine, measurement(p50), measurement(6 * p50, batch=8))
+        tabulate(folder)
     return folder

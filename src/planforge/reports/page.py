@@ -1,6 +1,6 @@
 """The report: one HTML file with its styles and plots inside it, and no script."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,6 +16,7 @@ from planforge.reports import plots, text
 from planforge.reports.export import write_files
 from planforge.reports.losses import Losses, LossReader
 from planforge.reports.row import Row, grouped
+from planforge.reports.shipping import Outlook, outlooks
 from planforge.reports.stored import CSV, PARQUET
 from planforge.reports.table import Table
 from planforge.reports.text import printable, size
@@ -32,20 +33,10 @@ FILES = (CSV, PARQUET, PAGE)
 
 
 @dataclass(frozen=True)
-class Branch:
-    """A line of a lineage tree."""
-
-    node: Node
-    depth: int
-    parent: int | None
-    """The number of the line that it hangs from."""
-
-
-@dataclass(frozen=True)
 class EngineView:
     rows: list[Row]
     lifted: list[Lift]
-    lineage: list[Branch]
+    lineage: list[Node]
 
 
 @dataclass(frozen=True)
@@ -54,9 +45,10 @@ class ModelView:
     rows: list[Row]
     engines: list[EngineView]
     losses: list[Losses]
-    latency: Markup | None
-    costs: Markup | None
-    history: Markup | None
+    outlooks: list[Outlook]
+    latency: list[Markup]
+    costs: list[Markup]
+    history: list[Markup]
 
 
 def write_report(planner: Planner, table: Table, folder: Path, reporter: Reporter = SILENT) -> None:
@@ -86,7 +78,7 @@ class _Page:
             written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC by planforge {__version__}",
             rows=engines,
             targets=by_target,
-            accuracy=[_svg(plots.accuracy, own) for own in plots.accuracy_panels(engines).values()],
+            accuracy=_svgs(plots.accuracy, plots.accuracy_panels(engines).values()),
             concerns=_concerns(current),
             models=models,
             pictures=list(self._losses.pictures.values()),
@@ -96,16 +88,19 @@ class _Page:
     def _models(self) -> Iterator[ModelView]:
         by_model = grouped(self._table.current, lambda row: row.model)
         earlier = grouped(self._table.earlier, lambda row: row.model)
+        shipping = list(outlooks(self._planner))
         for done, (name, rows) in enumerate(by_model.items(), 1):
             by_engine = grouped((row for row in rows if row.engine_sha256), lambda row: row.place)
+            by_target = grouped([*rows, *earlier.get(name, ())], lambda row: row.target).values()
             yield ModelView(
                 name,
                 rows,
                 list(map(self._engine, by_engine.values())),
                 [losses for own in by_engine.values() if (losses := self._losses_of(own[0]))],
-                latency=_svg(plots.latency, rows),
-                costs=_svg(plots.costs, rows),
-                history=_svg(plots.history, [*rows, *earlier.get(name, ())]),
+                [outlook for outlook in shipping if outlook.model == name],
+                latency=_svgs(plots.latency, grouped(rows, lambda row: row.target).values()),
+                costs=[*_svgs(plots.sizes, [rows]), *_svgs(plots.build_times, [rows])],
+                history=_svgs(plots.history, by_target),
             )
             self._reporter.progress("drawing", done, len(by_model))
 
@@ -115,7 +110,7 @@ class _Page:
         trees = [
             tree for tree in self._graph.came_from(engine.outputs["engine"]) if tree.manifest == engine.id
         ]
-        return EngineView(rows, self._lifted(results[ConvertStep]), _branches(trees))
+        return EngineView(rows, self._lifted(results[ConvertStep]), trees)
 
     def _losses_of(self, row: Row) -> Losses | None:
         check = self._results[row.place].get(AccuracyStep)
@@ -143,24 +138,10 @@ def _concerns(rows: Sequence[Row]) -> dict[tuple[str, str], list[Row]]:
     return {concern: list(named.values()) for concern, named in found.items()}
 
 
-def _branches(trees: Sequence[Node]) -> list[Branch]:
-    """Flatten lineage trees, leaving out the samples: there may be hundreds, which `lineage` lists."""
-    lines: list[Branch] = []
-
-    def add(nodes: Sequence[Node], depth: int, parent: int | None) -> None:
-        for node in nodes:
-            if node.kind != "sample":
-                lines.append(Branch(node, depth, parent))
-                add(node.children, depth + 1, len(lines) - 1)
-
-    add(trees, 0, None)
-    return lines
-
-
-def _svg(plot: plots.Plot, rows: Sequence[Row]) -> Markup | None:
+def _svgs(plot: plots.Plot, panels: Iterable[Sequence[Row]]) -> list[Markup]:
     """Matplotlib has escaped the text. What precedes the element is XML's prologue, which HTML lacks."""
-    image = plots.render(plot, rows, "svg")
-    return Markup(image[image.index(b"<svg") :].decode()) if image else None
+    images = (plots.render(plot, rows, "svg") for rows in panels)
+    return [Markup(image[image.index(b"<svg") :].decode()) for image in images if image]
 
 
 def _template() -> jinja2.Template:
@@ -172,8 +153,18 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"size": size, "ms": text.milliseconds, "percent": text.percent}
+    environment.filters |= {
+        "breakable": _breakable,
+        "size": size,
+        "ms": text.milliseconds,
+        "percent": text.percent,
+    }
     return environment.get_template("report.html.jinja", globals={"text": text, "colours": plots.COLOURS})
+
+
+def _breakable(name: str) -> Markup:
+    """A long name wraps between its words."""
+    return Markup("_<wbr>").join(printable(name).split("_"))
 
 
 def _shown(value: object) -> object:

@@ -1,36 +1,40 @@
-"""The table as Matplotlib figures. Where there are no timings, they show what a build alone can tell."""
+"""The table as Matplotlib figures. Where there are no timings, they show what a build alone can tell.
+
+A panel is narrow enough for a phone, and names go in a legend below it, where they cover nothing. Text has no
+colour of its own, and every other colour shows on white and on the dark theme, so one drawing serves both.
+"""
 
 import io
 import math
+import textwrap
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal, TypeVar
+from itertools import accumulate
+from typing import Any, Literal
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from planforge.precision.formats import FORMATS
 from planforge.reports.flags import series_of
 from planforge.reports.row import Row, grouped
 from planforge.reports.text import elided, milliseconds, printable
 
-Item = TypeVar("Item")
-
 COLOURS = {name: each.colour for name, each in FORMATS.items()}
-_ALARM = "#c62828"
-_FAINT = "#d5dae1"
-_GREY = "#9aa3af"
+_ALARM = "#e5484d"
+_GREY = "#808a99"
+_FAINT = f"{_GREY}66"
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # text stays text, and the browser's fonts cover every script
     "svg.hashsalt": "planforge",
     "text.parse_math": False,  # a $ in a name is a $
-    "font.size": 9,
+    "font.size": 10,
     "axes.titlesize": 10,
     "axes.titleweight": "bold",
     "axes.titlelocation": "left",
@@ -38,14 +42,26 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "axes.edgecolor": _GREY,
     "axes.axisbelow": True,
-    "grid.color": "#eceff3",
+    "grid.color": _GREY,
+    "grid.alpha": 0.2,
+    "xtick.color": _GREY,
+    "ytick.color": _GREY,
+    "xtick.labelcolor": "black",
+    "ytick.labelcolor": "black",
+    "lines.markersize": 8,
     "legend.frameon": False,
 }
 _PANELS_ACROSS = 2
-_PANEL_INCHES = 6.0
-_MOST_LABELS = 12
+_PANEL_INCHES = 4.4
+_LINE_INCHES = 0.22
+_LETTERS_ACROSS = 38
+_LETTERS_BESIDE_BAR = 20
+_MOST_LINES = 4
+_MOST_WHISKERS = 12
 _MOST_LEGEND_ENTRIES = 12
-_LONGEST_LABEL = 36
+_MARKERS = "s^Dv<>PX"
+_FILLS = ("full", "none", "left", "right", "top", "bottom")
+_RING: dict[str, Any] = {"marker": "o", "markersize": 15, "fillstyle": "none", "color": _ALARM}
 
 
 @dataclass(frozen=True)
@@ -60,6 +76,8 @@ _BUILD = Measure("build time (s)", lambda row: row.build_seconds or 0)
 _SNR = Measure("SNR against FP32 (dB)", lambda row: row.snr_db or 0)
 
 Plot = Callable[[Sequence[Row]], Figure | None]
+Look = dict[str, Any]
+"""How a point is drawn, as the arguments of a `Line2D`."""
 
 
 def render(plot: Plot, rows: Sequence[Row], kind: Literal["svg", "png"]) -> bytes | None:
@@ -71,7 +89,7 @@ def render(plot: Plot, rows: Sequence[Row], kind: Literal["svg", "png"]) -> byte
             return None
         image = io.BytesIO()
         unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type") if kind == "svg" else ("Software",))
-        figure.savefig(image, format=kind, metadata=unsigned, dpi=110)
+        figure.savefig(image, format=kind, metadata=unsigned, dpi=110, transparent=kind == "svg")
     return image.getvalue()
 
 
@@ -84,82 +102,92 @@ def accuracy_panels(rows: Sequence[Row]) -> dict[str, list[Row]]:
 
 def accuracy(rows: Sequence[Row]) -> Figure | None:
     """For each target, accuracy against latency at an engine's first timed shape, or else against size."""
-    by_title = accuracy_panels(rows)
-    judged = [row for own in by_title.values() for row in own]
-    if not judged:
+    if not (by_title := accuracy_panels(rows)):
         return None
-    figure, panels = _panels(by_title, height=3.6)
-    for axes, own in panels:
+    across = min(len(by_title), _PANELS_ACROSS)
+    down = math.ceil(len(by_title) / across)
+    figure = Figure(layout="constrained")
+    grid, heights = figure.add_gridspec(down, across), []
+    for index, (title, own) in enumerate(by_title.items()):
+        panel = figure.add_subfigure(grid[index])
+        axes = panel.add_subplot(title=_label(title))
         timed = [row for row in own if row.compute_p50_ms]
-        _scatter(axes, timed or own, _LATENCY if timed else _SIZE)
-    used = {row.precision for row in judged}
-    keys = [_key(name, "o", colour) for name, colour in COLOURS.items() if name in used]
-    keys += [_key("fails its gate", "X", _ALARM)] * any(row.accuracy == "fail" for row in judged)
-    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), handletextpad=0)
+        keys = _scatter(axes, timed or own, _LATENCY if timed else _SIZE)
+        heights.append(2.9 + _height_of(axes.get_title("left")) + _legend(panel, keys))
+    figure.set_size_inches(_PANEL_INCHES * across, max(heights) * down)
     return figure
 
 
 def latency(rows: Sequence[Row]) -> Figure | None:
-    """Of one model: for each target, a bar to each variant's median and a whisker to its p99."""
-    by_target = grouped((row for row in rows if row.compute_p50_ms), _target)
-    if not by_target:
+    """Of one model on one target: a bar to each variant's median and a whisker to its p99."""
+    by_shapes = grouped((row for row in rows if row.compute_p50_ms), lambda row: row.shapes)
+    if not (timed := [row for alike in by_shapes.values() for row in alike]):
         return None
-    figure, panels = _panels(by_target, _bars_height(max(map(len, by_target.values()))))
-    for axes, own in panels:
-        ordered = [row for alike in grouped(own, lambda row: row.shapes).values() for row in alike]
-        tails = [(row.compute_p99_ms or 0) - _LATENCY.of(row) for row in ordered]
-        _bars(axes, ordered, _labels(ordered), _LATENCY, tails)
-        axes.set_xlabel("compute latency (ms): bar to p50, whisker to p99")
-    return figure
+    tails = [(row.compute_p99_ms or 0) - _LATENCY.of(row) for row in timed]
+    return _bars(f"{_target(timed[0])}: compute latency (ms)", timed, _names(timed), _LATENCY, tails)
 
 
-def costs(rows: Sequence[Row]) -> Figure | None:
-    """Of one model: the size and build time of the engines that no GPU has timed."""
-    built = [row for row in rows if row.engine_bytes and not row.compute_p50_ms]
-    if not built:
-        return None
-    figure, panels = _panels({"Size": built, "Build time": built}, _bars_height(len(built)))
-    for (axes, _), measure in zip(panels, (_SIZE, _BUILD), strict=True):
-        _bars(axes, built, [_label(f"{row.variant} · {row.target}") for row in built], measure)
-    return figure
+def sizes(rows: Sequence[Row]) -> Figure | None:
+    """Of one model's engines that no GPU has timed."""
+    return _untimed(rows, _SIZE)
+
+
+def build_times(rows: Sequence[Row]) -> Figure | None:
+    """Of one model's engines that no GPU has timed."""
+    return _untimed(rows, _BUILD)
 
 
 def history(rows: Sequence[Row]) -> Figure | None:
-    """Of one model: for each target with earlier results, a line for each series of comparable ones."""
+    """Of one model on one target with earlier results: a line for each series of comparable ones."""
     dated = sorted((row for row in rows if row.recorded_at), key=lambda row: row.recorded_at or "")
-    by_target = grouped(dated, _target)
-    changed = {target: own for target, own in by_target.items() if not all(row.current for row in own)}
-    if not changed:
+    if all(row.current for row in dated):
         return None
-    figure, panels = _panels(changed, height=2.8)
-    for axes, own in panels:
-        timed = [row for row in own if row.compute_p50_ms]
-        _lines(axes, timed or own, _LATENCY if timed else _BUILD)
+    figure = Figure(layout="constrained")
+    axes = figure.add_subplot(title=_label(_target(dated[0])))
+    timed = [row for row in dated if row.compute_p50_ms]
+    keys = _lines(axes, timed or dated, _LATENCY if timed else _BUILD)
+    figure.set_size_inches(_PANEL_INCHES, 2.8 + _height_of(axes.get_title("left")) + _legend(figure, keys))
     return figure
 
 
-def _scatter(axes: Axes, rows: Sequence[Row], cost: Measure) -> None:
+def _untimed(rows: Sequence[Row], measure: Measure) -> Figure | None:
+    built = [row for row in rows if row.engine_bytes and not row.compute_p50_ms]
+    names = [f"{_variant(row)} · {row.target}" for row in built]
+    return _bars(measure.title, built, names, measure) if built else None
+
+
+def _scatter(axes: Axes, rows: Sequence[Row], cost: Measure) -> list[tuple[str, Look]]:
+    """A point's colour and fill tell its variant, and its shape its model. Gives the legend's entries."""
     quality = _quality(rows[0])
-    by_model = grouped(sorted(rows, key=quality.of), lambda row: row.model)
-    few = len(rows) <= _MOST_LABELS
-    for own in by_model.values() if few else ():
-        axes.plot(*_points(own, cost), color=_FAINT, linewidth=1, zorder=1)
+    models = grouped(rows, lambda row: row.model)
+    for own in models.values() if len(rows) <= _MOST_WHISKERS else ():
+        axes.plot(*_points(sorted(own, key=quality.of), cost), color=_FAINT, linewidth=1, zorder=1)
         _uncertainty(axes, own, cost)
-    for fails, own in grouped(rows, lambda row: row.accuracy == "fail").items():
-        marker, edge = ("X", _ALARM) if fails else ("o", "white")
-        colours = list(map(_colour, own))
-        axes.scatter(*_points(own, cost), s=80 if few else 30, c=colours, marker=marker, edgecolors=edge)
-    for row, x, y in zip(rows, *_points(rows, cost), strict=True) if few else ():
-        name = _label(
-            f"{row.model}/{row.variant}" if len(by_model) > 1 or row.task_metric else f"{row.variant}"
-        )
-        offset, side = ((7, -10), "left") if row.task_metric else ((0, 8), "center")  # clear of the whisker
-        axes.annotate(name, (x, y), xytext=offset, textcoords="offset points", ha=side, fontsize=8)
+    shapes = dict(zip(models, _MARKERS, strict=False)) if 1 < len(models) <= len(_MARKERS) else {}
+    named = shapes or {rows[0].model if len(models) == 1 else f"{len(models)} models": ""}
+    keys = [(model, {"marker": shape, "color": _GREY}) for model, shape in named.items()]
+    for name, look, own in _variant_looks(rows):
+        keys.append((name, look | {"marker": "o"}))
+        for shape, alike in grouped(own, lambda row: shapes.get(row.model, "o")).items():
+            axes.plot(*_points(alike, cost), linestyle="", marker=shape, **look)
+    if failing := [row for row in rows if row.accuracy == "fail"]:
+        axes.plot(*_points(failing, cost), linestyle="", **_RING)
+        keys.append(("fails its gate", _RING))
     axes.margins(0.15)
     _scale(axes, "x", [cost.of(row) for row in rows])
     simulated = any(row.accuracy_basis == "simulated" for row in rows)
-    axes.set(xlabel=cost.title, ylabel=f"{'simulated ' * simulated}{quality.title}")
+    axes.set(xlabel=cost.title, ylabel=_label(f"{'simulated ' * simulated}{quality.title}", 32))
     axes.grid()
+    return keys
+
+
+def _variant_looks(rows: Sequence[Row]) -> Iterator[tuple[str, Look, list[Row]]]:
+    """Variants of one precision differ by fill. If they outnumber the fills, the precision names them all."""
+    for precision, own in grouped(rows, _precision).items():
+        variants = grouped(own, _variant)
+        named = variants if len(variants) <= len(_FILLS) else {precision: own}
+        for (name, alike), fill in zip(named.items(), _FILLS, strict=False):
+            yield name, {"color": _colour(alike[0]), "fillstyle": fill}, alike
 
 
 def _quality(row: Row) -> Measure:
@@ -185,74 +213,77 @@ def _points(rows: Sequence[Row], cost: Measure) -> tuple[list[float], list[float
 
 
 def _bars(
-    axes: Axes, rows: Sequence[Row], labels: Sequence[str], measure: Measure, tails: Sequence[float] = ()
-) -> None:
+    title: str, rows: Sequence[Row], names: Sequence[str], measure: Measure, tails: Sequence[float] = ()
+) -> Figure:
+    title, labels = _label(title), [_label(name, _LETTERS_BESIDE_BAR) for name in names]
+    heights = [_height_of(label) + 0.06 for label in labels]
+    middles = [end - height / 2 for end, height in zip(accumulate(heights), heights, strict=True)]
+    figure = Figure((_PANEL_INCHES, 0.45 + _height_of(title) + sum(heights)), layout="constrained")
+    figure.suptitle(title, x=0.01, ha="left", size="medium", weight="bold")
+    axes = figure.add_subplot()
     values = [measure.of(row) for row in rows]
     whiskers = [[0.0] * len(tails), tails] if tails else None
     colours = list(map(_colour, rows))
-    bars = axes.barh(
-        range(len(rows)), values, 0.62, color=colours, xerr=whiskers, error_kw={"linewidth": 0.8}
-    )
-    axes.bar_label(bars, list(map(milliseconds, values)), padding=4, fontsize=8)
-    axes.set_yticks(range(len(rows)), labels)
+    bars = axes.barh(middles, values, 0.18, color=colours, xerr=whiskers, ecolor=_GREY)
+    axes.bar_label(bars, list(map(milliseconds, values)), padding=4)
+    axes.set_yticks(middles, labels)
     axes.tick_params(axis="y", length=0)
-    axes.invert_yaxis()
-    axes.margins(x=0.15)
-    axes.set_xlabel(measure.title)
+    axes.set_ylim(sum(heights), 0)
+    axes.margins(x=0.3)
+    axes.xaxis.set_major_locator(MaxNLocator(3))
     axes.grid(axis="x")
+    return figure
 
 
-def _lines(axes: Axes, rows: Sequence[Row], measure: Measure) -> None:
+def _lines(axes: Axes, rows: Sequence[Row], measure: Measure) -> list[tuple[str, Look]]:
+    """Gives the legend's entries."""
     series = list(grouped(rows, series_of).values())
-    drawn: dict[str, Line2D] = {}
-    for own, label in zip(series, _labels([own[0] for own in series]), strict=True):
-        marker = drawn[label].get_marker() if label in drawn else "os^Dv<>"[len(drawn) % 7]
-        values = list(map(measure.of, own))
-        (drawn[label],) = axes.plot(_times(own), values, color=_colour(own[-1]), marker=marker, markersize=4)
-    keys = dict(list(drawn.items())[:_MOST_LEGEND_ENTRIES])
+    looks: dict[str, Look] = {}
+    for own, name in zip(series, _names([own[-1] for own in series]), strict=True):
+        look = {"color": _colour(own[-1]), "marker": _MARKERS[len(looks) % len(_MARKERS)]}
+        axes.plot(_times(own), list(map(measure.of, own)), markersize=5, **looks.setdefault(name, look))
+    keys = list(looks.items())[:_MOST_LEGEND_ENTRIES]
     if worse := [row for row in rows if row.regression]:
-        ring: dict[str, Any] = {"markersize": 11, "fillstyle": "none", "color": _ALARM}
-        (keys["regression"],) = axes.plot(_times(worse), list(map(measure.of, worse)), "o", **ring)
-    axes.legend(keys.values(), keys, loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
-    dates = AutoDateLocator(minticks=2, maxticks=6)  # type: ignore[no-untyped-call]
+        axes.plot(_times(worse), list(map(measure.of, worse)), linestyle="", **_RING)
+        keys.append(("regression", _RING))
+    dates = AutoDateLocator(minticks=2, maxticks=5)  # type: ignore[no-untyped-call]
     axes.xaxis.set(major_locator=dates, major_formatter=ConciseDateFormatter(dates))  # type: ignore[no-untyped-call]
     axes.margins(0.06, 0.12)
     _scale(axes, "y", list(map(measure.of, rows)))
-    axes.set(xlabel="UTC", ylabel=measure.title)
+    axes.set_xlabel("UTC", loc="left")
+    axes.set_ylabel(measure.title)
     axes.grid(axis="y")
+    return keys
 
 
 def _scale(axes: Axes, which: Literal["x", "y"], values: Sequence[float]) -> None:
     """Logarithmic where the largest would flatten the rest, else from zero, so that noise looks small."""
+    axis = axes.xaxis if which == "x" else axes.yaxis
     if 0 < min(values) * 20 < max(values):
         axes.set(**{f"{which}scale": "log"})
-        axis = axes.xaxis if which == "x" else axes.yaxis
-        axis.set(
-            major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:g}", minor_formatter=NullFormatter()
-        )
+        ticks = LogLocator(subs=(1, 3) if max(values) < 100 * min(values) else (1,), numticks=6)
+        axis.set(major_locator=ticks, major_formatter="{x:g}", minor_formatter=NullFormatter())
     else:
         axes.set(**{f"{which}lim": (0, 1.15 * max(values) or 1)})
+        axis.set_major_locator(MaxNLocator(5, steps=(1, 2, 5, 10)))
 
 
-def _panels(by_title: dict[str, Item], height: float) -> tuple[Figure, list[tuple[Axes, Item]]]:
-    across = min(len(by_title), _PANELS_ACROSS)
-    down = math.ceil(len(by_title) / across)
-    figure = Figure((_PANEL_INCHES * across, height * down), layout="constrained")
-    return figure, [
-        (figure.add_subplot(down, across, index, title=_label(title)), item)
-        for index, (title, item) in enumerate(by_title.items(), 1)
-    ]
+def _legend(panel: Figure | SubFigure, keys: Sequence[tuple[str, Look]]) -> float:
+    """Gives the inches that it takes."""
+    labels = [_label(name) for name, _ in keys]
+    handles = [Line2D([], [], linestyle="", **look) for _, look in keys]
+    columns = 2 if max(map(len, labels)) < _LETTERS_ACROSS / 2 - 2 else 1
+    panel.legend(handles, labels, loc="outside lower left", ncols=columns, handletextpad=0.3)
+    return sum(map(_height_of, labels)) / columns + 0.1
 
 
-def _labels(rows: Sequence[Row]) -> list[str]:
+def _names(rows: Sequence[Row]) -> list[str]:
     """The variant, and as little as tells its shapes apart."""
     shapes, batches = {row.shapes for row in rows}, {row.batch_size for row in rows}
     if len(shapes) == 1:
-        return [_label(f"{row.variant}") for row in rows]
+        return list(map(_variant, rows))
     by_batch = len(batches) == len(shapes)
-    return [
-        _label(f"{row.variant} · {f'batch {row.batch_size}' if by_batch else row.shapes}") for row in rows
-    ]
+    return [f"{_variant(row)} · {f'batch {row.batch_size}' if by_batch else row.shapes}" for row in rows]
 
 
 def _times(rows: Iterable[Row]) -> list[float]:
@@ -263,17 +294,23 @@ def _target(row: Row) -> str:
     return row.target or ""
 
 
+def _variant(row: Row) -> str:
+    return f"{row.variant} (as {row.fell_back_to})" if row.fell_back_to else f"{row.variant}"
+
+
+def _precision(row: Row) -> str:
+    return row.fell_back_to or row.precision or ""
+
+
 def _colour(row: Row) -> str:
-    return COLOURS.get(row.precision or "", _FAINT)
+    return COLOURS.get(_precision(row), _GREY)
 
 
-def _key(name: str, marker: str, colour: str) -> Line2D:
-    return Line2D([], [], linestyle="", marker=marker, color=colour, label=name)
+def _label(text: str, letters: int = _LETTERS_ACROSS) -> str:
+    """Wrapped at spaces and after underscores, where a tab stands in for a space of no width."""
+    line = elided(printable(" ".join(text.split())), _MOST_LINES * letters).replace("_", "_\t")
+    return textwrap.fill(line, letters, expand_tabs=False, replace_whitespace=False).replace("\t", "")
 
 
-def _label(text: str) -> str:
-    return elided(printable(" ".join(text.split())), _LONGEST_LABEL)
-
-
-def _bars_height(count: int) -> float:
-    return 0.9 + 0.28 * count
+def _height_of(label: str) -> float:
+    return _LINE_INCHES * (1 + 0.8 * label.count("\n"))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from planforge.precision.formats import FORMATS
+from planforge.precision.formats import FORMATS, WITH_QDQ
 from planforge.steps.accuracy import TaskFacts
 from planforge.tasks.metric import Against
 
@@ -115,6 +115,7 @@ class Row:
     recorded_at: str | None = None
     engine_sha256: str | None = None
     manifest: str | None = None
+    due: str | None = None
 
     @property
     def place(self) -> tuple[str, str | None, str | None]:
@@ -123,6 +124,19 @@ class Row:
     @property
     def name(self) -> str:
         return f"{self.model}/{self.variant} for {self.target}" if self.variant else f"{self.model} baseline"
+
+    @property
+    def fell_back_to(self) -> str | None:
+        """The precision that it has instead, if no compute is left in the lower one that was asked for."""
+        asked = self.asked_precision
+        if asked == "fp32" or asked not in FORMATS or not self.precision:
+            return None
+        if self.precision != asked:
+            return None if self.precision in WITH_QDQ else self.precision  # a model may bring its own Q/DQ
+        # The graph has such layers, but TensorRT is free to build them wider.
+        if self.share_basis != "engine" or self.share_other or getattr(self, f"share_{asked}"):
+            return None
+        return max(FORMATS, key=lambda name: getattr(self, f"share_{name}") or 0)
 
     @property
     def task(self) -> TaskFacts | None:

@@ -44,7 +44,8 @@ def _identity(subject: Subject) -> list[object]:
     gap = subject.gap
     # One outage is worded differently from try to try: refused, then timed out.
     said = gap and (gap.status, None if gap.status == "unreachable" else gap.reason)
-    return [subject.slot, subject.precision, [result.id for result in subject.results.values()], said]
+    results = [result.id for result in subject.results.values()]
+    return [subject.slot, subject.precision, results, said, *filter(None, [subject.due])]
 
 
 class BenchmarkHistory:

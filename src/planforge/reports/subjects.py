@@ -7,6 +7,7 @@ from planforge.planning.planner import Planner
 from planforge.planning.status import EngineStatus, engine_statuses
 from planforge.reports.row import Status
 from planforge.runtime.errors import PlanforgeError
+from planforge.steps.accuracy import AccuracyStep
 from planforge.steps.baseline import BaselineStep
 from planforge.steps.benchmark import BenchmarkStep
 from planforge.steps.core.step import Step
@@ -30,6 +31,8 @@ class Subject:
     gap: Gap | None = None
     first_input: str | None = None
     """For a baseline, the name of the model's first input, whose first dimension is the batch."""
+    due: str | None = None
+    """For an engine that is current, why its accuracy check or its benchmark is not."""
 
     @property
     def timed(self) -> Manifest | None:
@@ -59,7 +62,13 @@ def baseline_steps(planner: Planner) -> Iterator[Step]:
 def _engine(status: EngineStatus) -> Subject:
     spec = status.spec
     slot = Slot(BenchmarkStep.kind, spec.model, spec.variant, spec.target)
-    return Subject(slot, spec.settings.precision, status.current, _gap(status))
+    return Subject(slot, spec.settings.precision, status.current, _gap(status), due=_due(status))
+
+
+def _due(status: EngineStatus) -> str | None:
+    if status.state != "fresh" or status.current.keys() >= {AccuracyStep, BenchmarkStep}:
+        return None
+    return "; ".join(reason for reason in status.reasons if reason != status.outage)
 
 
 def _gap(status: EngineStatus) -> Gap | None:

@@ -60,8 +60,8 @@ def update_table(planner: Planner, reporter: Reporter = SILENT) -> Table:
 
 
 def _with_gap(subject: Subject) -> list[Row]:
-    gap = subject.gap
-    return [replace(row, status=gap.status, reason=gap.reason) if gap else row for row in rows_of(subject)]
+    gap, rows = subject.gap, [replace(row, due=subject.due) for row in rows_of(subject)]
+    return [replace(row, status=gap.status, reason=gap.reason) if gap else row for row in rows]
 
 
 def _timing(row: Row) -> Hashable:

@@ -71,9 +71,14 @@ def concerns(row: Row) -> Iterator[tuple[str, str]]:
         yield "inaccurate", row.accuracy_failures or ""
     if row.task_metric and row.accuracy_notes:
         yield "note", row.accuracy_notes
+    if wider := row.fell_back_to:
+        asked = str(row.asked_precision).upper()
+        yield f"fell back to {wider.upper()}", f"no layer is left in {asked}: this engine is {wider.upper()}"
     if row.slower_than_fp16:
         yield "slower than FP16", f"{row.asked_precision} is slower than the model's FP16 on this target"
     if row.unstable:
         yield "unstable", "its compute time varied from run to run: lock the clocks, and free the GPU"
-    if row.status not in ("measured", "no_gpu"):
+    if row.due:
+        yield "benchmark due" if row.accuracy else "check due" if row.manifest else "checks due", row.due
+    if row.status not in ("measured", "no_gpu") and not (row.due and row.status == "stale"):
         yield status(row), row.reason or ""
