@@ -111,3 +111,11 @@ def test_expected_outputs_may_be_only_some_of_the_models(tmp_path):
         archives.read_arrays(path, {"scores": 2})
     with pytest.raises(InputError, match="not a whole"):
         archives.read_arrays(__file__, {"scores": 2})
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_an_array_in_fortrans_order_keeps_its_values(tmp_path, save):
+    points = np.arange(16, dtype=np.float32).reshape(1, 8, 2)
+    save(tmp_path / "0.npz", points=np.asfortranarray(points))
+    (feed,) = loader(tmp_path, POINTS)
+    np.testing.assert_array_equal(feed["points"], points)

@@ -1,5 +1,6 @@
 """From an .npy or .npz file to arrays of the types and ranks that a model's inputs have."""
 
+import math
 import threading
 import zipfile
 import zlib
@@ -24,6 +25,8 @@ MAX_UNPACKED_BYTES = 4 << 30
 
 Entry = TypeVar("Entry")
 
+# NumPy parses a header with `ast`, which on Python 3.11 can raise SystemError in two threads at once.
+_PARSER = threading.Lock()
 _DAMAGE = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
@@ -40,7 +43,7 @@ class ArrayReader(Reader):
     def shapes(path: str) -> dict[str, Shape]:
         try:
             if _is_npy(path):
-                return {UNNAMED: np.load(path, "r").shape}
+                return {UNNAMED: _mapped(path).shape}
             with zipfile.ZipFile(path) as archive:
                 return {
                     name.removesuffix(".npy"): _header(archive.open(name))[0] for name in archive.namelist()
@@ -112,8 +115,8 @@ def _read(path: str, names: Sequence[str], required: Sequence[str]) -> Feed:
     try:
         if _is_npy(path):
             with Path(path).open("rb") as file:
-                _require_numbers(Path(path).name, _header(file)[1])
-            return _named({UNNAMED: np.load(path, "r")}, names, required)
+                _require_numbers(Path(path).name, _header(file)[2])
+            return _named({UNNAMED: _mapped(path)}, names, required)
         with zipfile.ZipFile(path) as archive:
             found = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
             members = _named(found, names, required)
@@ -143,11 +146,17 @@ def _named(found: Mapping[str, Entry], names: Sequence[str], required: Sequence[
     return entries
 
 
-def _header(file: IO[bytes]) -> tuple[Shape, np.dtype[Any]]:
+def _header(file: IO[bytes]) -> tuple[Shape, bool, np.dtype[Any]]:
+    """The shape, whether the array is in Fortran's order, and the type."""
     npy = np.lib.format
     read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    shape, _, dtype = read(file)
-    return shape, dtype
+    with _PARSER:
+        return read(file)
+
+
+def _mapped(path: str) -> Any:
+    with _PARSER:
+        return np.load(path, "r")
 
 
 def _require_numbers(name: str, dtype: np.dtype[Any]) -> None:
@@ -160,13 +169,11 @@ def _require_numbers(name: str, dtype: np.dtype[Any]) -> None:
 
 def _unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
     with archive.open(member) as file:
-        shape, dtype = _header(file)
+        shape, is_fortran, dtype = _header(file)
         _require_numbers(member.filename, dtype)
-        # NumPy allocates what the header claims before it reads any of it.
-        if np.prod(shape, dtype=object) * dtype.itemsize > member.file_size:
+        if (count := math.prod(shape)) * dtype.itemsize > member.file_size:
             raise ValueError(f"{member.filename} is too short for its shape {list(shape)}")
-        file.seek(0)
-        return np.lib.format.read_array(file, allow_pickle=False)
+        return np.frombuffer(file.read(), dtype, count).reshape(shape, order="F" if is_fortran else "C")
 
 
 def _converted(array: NDArray[Any], target: Input) -> NDArray[Any]:
