@@ -12,8 +12,9 @@ from uuid import uuid4
 import dagster as dg
 
 from planforge.assets.definitions import definitions_for
-from planforge.assets.jobs import Launch, launches
-from planforge.assets.table import TABLE
+from planforge.assets.display.mirror import Mirror
+from planforge.assets.jobs import Launch, launches, table_launch
+from planforge.assets.names import UNPREFIXED
 from planforge.planning.build import BuildSession
 from planforge.planning.planner import Planner
 from planforge.planning.relay import beside
@@ -23,13 +24,15 @@ from planforge.resources.instance import open_instance
 from planforge.resources.store import FORCE_TAG
 from planforge.runtime.errors import PlanforgeError
 
+_MIRROR_SECONDS = 5  # the sensor `follow_up` does the rest
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}  # the terminal has its own
 
 
 def execute(build: BuildSession) -> None:
     """Each target after the first gets a process: two runs in one can deadlock in Dagster's logging."""
     by_target: dict[str | None, list[Launch]] = {}
-    for launch in launches(build.planner, ((status, build.to_visit(status)) for status in build.before)):
+    visits = ((status, build.to_visit(status)) for status in build.before)
+    for launch in launches(build.planner, UNPREFIXED, visits):
         by_target.setdefault(launch.target, []).append(launch)
     first, *others = list(by_target.values()) or [[]]
     tags = {FORCE_TAG: build.started} if build.force else {}
@@ -39,7 +42,8 @@ def execute(build: BuildSession) -> None:
                 task = partial(_run, build.planner.project.path, wanted, tags)
                 running.enter_context(beside(task, build, partial(_died, build, str(wanted[0].target))))
             launcher.run(first, tags)
-        launcher.run([TABLE], {})
+        launcher.run([table_launch(UNPREFIXED)], {})
+        launcher.mirror()
 
 
 def _died(build: BuildSession, target: str, status: int) -> None:
@@ -61,22 +65,29 @@ def _run(project: Path, wanted: Sequence[Launch], tags: Mapping[str, str], watch
 
 
 class Launcher:
-    def __init__(self, definitions: dg.Definitions, instance: dg.DagsterInstance) -> None:
-        self._definitions = definitions
+    def __init__(self, planner: Planner, watcher: Watcher, instance: dg.DagsterInstance) -> None:
+        self._planner = planner
+        self._definitions = definitions_for(planner, watcher)
         self._instance = instance
 
     def run(self, wanted: Sequence[Launch], tags: Mapping[str, str]) -> None:
         """Run each in a thread: on the main one, Dagster takes Ctrl-C for a step's failure and goes on."""
         for launch in wanted:
             run_id, done = str(uuid4()), Future[None]()
-            threading.Thread(target=self._execute, args=(launch, tags, run_id, done), daemon=True).start()
-            try:
-                done.result()
-            except KeyboardInterrupt:
-                run = self._instance.get_run_by_id(run_id)
-                if run and not run.is_finished:
-                    self._instance.report_run_canceled(run)
-                raise
+            with self._planner.store.running(run_id):  # so that a kill shows even while the run is starting
+                threading.Thread(target=self._execute, args=(launch, tags, run_id, done), daemon=True).start()
+                try:
+                    done.result()
+                except KeyboardInterrupt:
+                    run = self._instance.get_run_by_id(run_id)
+                    if run and not run.is_finished:
+                        self._instance.report_run_canceled(run)
+                    raise
+
+    def mirror(self) -> None:
+        Mirror(
+            Planner(self._planner.project), UNPREFIXED, self._instance, seconds=_MIRROR_SECONDS
+        ).everything()
 
     def _execute(self, launch: Launch, tags: Mapping[str, str], run_id: str, done: Future[None]) -> None:
         try:
@@ -98,4 +109,4 @@ class Launcher:
 @contextmanager
 def launcher_for(planner: Planner, watcher: Watcher) -> Iterator[Launcher]:
     with open_instance(planner.store) as instance:
-        yield Launcher(definitions_for(planner, watcher), instance)
+        yield Launcher(planner, watcher, instance)

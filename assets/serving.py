@@ -5,9 +5,14 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
+from planforge.assets.automation.history import DagsterRunHistory
+from planforge.assets.names import UNPREFIXED
 from planforge.project.loader import PATH_VARIABLE
 from planforge.project.schema import Project
 from planforge.resources.instance import dagster_home, open_instance
@@ -25,11 +30,25 @@ def serve(project: Project, port: int) -> int:
     """Run until interrupted, and return an exit status."""
     _require_free(port)
     store = Store(project.store)
-    # The instance is opened first, or the server and the daemon would both create its tables.
-    with open_instance(store) as instance:
-        instance.get_runs(limit=1)
-    with dagster_home(store) as home:
+    with dagster_home(store) as home, _sole_server(home):
+        # The instance is opened first, or the server and the daemon would both create its tables.
+        with open_instance(store) as instance:
+            DagsterRunHistory(instance, project, UNPREFIXED, location=LOCATION).fail_orphaned_runs()
         return _serve(project, port, home, store.cache.folder / "workspace.yaml")
+
+
+@contextmanager
+def _sole_server(home: Path) -> Iterator[None]:
+    """Two daemons on one instance would take each other's runs from its queue."""
+    try:
+        held = FileLock(home / "planforge-ui.lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(
+            f"Another `planforge ui` is serving {home.resolve()}. Use that one or, for another project, "
+            "unset DAGSTER_HOME. To see two projects in one UI, load each with a `key_prefix`."
+        ) from None
+    with held:
+        yield
 
 
 def _serve(project: Project, port: int, home: Path, workspace: Path) -> int:

@@ -1,206 +1,214 @@
 """Releases and deployments, partitioned by target, and the scheduled audit of what is deployed."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import dagster as dg
-from dagster._core.storage.tags import PARTITION_NAME_TAG
 
-from planforge.assets.history import task_tags
-from planforge.assets.keys import identifier, key, partitions, same_target
-from planforge.assets.metadata import materialization, plain_failures, table
-from planforge.audit.findings import FAILING
+from planforge.assets.automation.history import is_automatic
+from planforge.assets.display import events, readings
+from planforge.assets.display.events import Shown
+from planforge.assets.display.markdown import literal
+from planforge.assets.display.metadata import table
+from planforge.assets.display.readings import AUDIT, FRESH, Reading
+from planforge.assets.jobs import asset_job, deploy_job
+from planforge.assets.layout import deployments
+from planforge.assets.names import Namespace, identifier, partitions, same_target
+from planforge.assets.run import AssetRun, asset_op, check_op
 from planforge.audit.scan import Audit
 from planforge.planning.planner import Planner
+from planforge.planning.status import engine_statuses
 from planforge.project.schema import Project
 from planforge.project.shipping import ReleaseSettings
-from planforge.project.specs import targets_of
+from planforge.project.specs import Scope, targets_of
 from planforge.releases.catalogue import release_targets, releases_of
-from planforge.releases.deploy.rollout import Delivery, DeployRequest, deploy
+from planforge.releases.deploy.rollout import DeployRequest, deploy
+from planforge.releases.gates import GateError
+from planforge.releases.ledger import Ledger
 from planforge.releases.publish import publish
 from planforge.releases.release import Release
-from planforge.resources.instance import open_instance
-from planforge.resources.store import StoreResource
-from planforge.scheduling.agenda import DueDeployment
-from planforge.store.store import Store
+from planforge.releases.sites import Sites
+from planforge.resources.internals import PARTITION_TAG, AssetJob
+from planforge.runtime.errors import PlanforgeError
 
-AUDIT = "audit"
+_CHECKS = {
+    AUDIT: "The bytes on each host: as deployed, not revoked, and loadable there.",
+    FRESH: "Whether what is built is what is live, and if not, what holds it back.",
+}
 
 
-def shipping_definitions(planner: Planner) -> dg.Definitions:
+def shipping_definitions(planner: Planner, names: Namespace) -> dg.Definitions:
     project = planner.project
-    assets: list[dg.AssetsDefinition] = []
-    jobs: list[Any] = []
+    released = {name: release_targets(project, settings) for name, settings in releases_of(project).items()}
+    assets = [
+        _release(names, name, released[name], list(_engines(project, names, settings, released[name])))
+        for name, settings in releases_of(project).items()
+        if released[name]
+    ]
+    jobs: list[AssetJob] = []
     audited: dict[tuple[str, ...], list[dg.AssetCheckKey]] = {}
-    for name, settings in releases_of(project).items():
-        if targets := release_targets(project, settings):
-            assets.append(_release(name, targets, list(_engines(project, settings, targets))))
-        if deployed := tuple(target for target in targets if project.targets[target].deploy_to):
-            assets += [_deployment(name, deployed), _audit(name, deployed)]
-            description = f"Releases what is built of {name}, deploys it and audits it."
-            jobs.append(
-                dg.define_asset_job(_deploy_job(name), [key(name, "deployment")], description=description)
-            )
-            audited.setdefault(deployed, []).append(dg.AssetCheckKey(key(name, "deployment"), AUDIT))
+    for name, targets in deployments(planner).items():
+        key = names.key(name, "deployment")
+        assets.append(_deployment(names, name, targets, released.get(name, ())))
+        assets += [_check(names, name, targets, check) for check in _CHECKS]
+        told = f"Builds what is stale of {literal(name)}, releases it, deploys it and audits it."
+        jobs.append(asset_job(project, deploy_job(names, name), [key], told))
+        audited.setdefault(tuple(targets), []).append(dg.AssetCheckKey(key, AUDIT))
     schedules = []
     for group, checks in audited.items():  # a run cannot mix two sets of partitions
-        job = dg.define_asset_job(
-            AUDIT if len(audited) == 1 else identifier(AUDIT, *group),
+        what = literal(", ".join(check.asset_key.path[-2] for check in checks))
+        job = asset_job(
+            project,
+            names.name(AUDIT, *(group if len(audited) > 1 else ())),
             dg.AssetSelection.checks(*checks),
-            description="Hashes what is on a target's hosts, and says whether it should still be there.",
+            f"Hashes what is deployed of {what}, and says whether it should still be there. With no "
+            f"partition, it does so on each of {literal(', '.join(group))}.",
         )
         jobs.append(job)
         schedules += [
-            _schedule(project, job, target) for target in group if project.targets[target].audit_cron
+            _schedule(project, job, each, what) for each in group if project.targets[each].audit_cron
         ]
     return dg.Definitions(assets=assets, jobs=jobs, schedules=schedules)
 
 
-def deploy_request(due: DueDeployment) -> dg.RunRequest:
-    """It has no run key: with one, Dagster would silently drop the retry of a run that died."""
-    return dg.RunRequest(job_name=_deploy_job(due.name), partition_key=due.target, tags=task_tags([due.task]))
-
-
-def _deploy_job(name: str) -> str:
-    return identifier("deploy", name)
-
-
-def _engines(project: Project, settings: ReleaseSettings, targets: Sequence[str]) -> Iterator[dg.AssetDep]:
+def _engines(
+    project: Project, names: Namespace, settings: ReleaseSettings, targets: Sequence[str]
+) -> Iterator[dg.AssetDep]:
     for model in settings.models:
         for variant in project.models[model].variants:
-            shared_targets = set(targets_of(project, model, variant)) & set(targets)
-            if settings.variant_of(model) in (None, variant) and shared_targets:
-                yield from (same_target(key(model, variant, asset)) for asset in ("engine", "benchmark"))
+            built = targets_of(project, model, variant)
+            if settings.variant_of(model) in (None, variant) and set(built) & set(targets):
+                for asset in ("engine", "benchmark"):
+                    yield same_target(names.key(model, variant, asset), built, targets)
 
 
-def _spec(
-    asset: dg.AssetKey, description: str, targets: Sequence[str], deps: list[dg.AssetDep]
-) -> dg.AssetSpec:
-    return dg.AssetSpec(
-        asset,
+def _op(
+    names: Namespace,
+    asset: tuple[str, str],
+    description: str,
+    targets: Sequence[str],
+    deps: list[dg.AssetDep],
+    body: Callable[[AssetRun], Sequence[Shown]],
+) -> dg.AssetsDefinition:
+    spec = dg.AssetSpec(
+        names.key(*asset),
         deps=deps,
         description=description,
         partitions_def=partitions(targets),
-        group_name=identifier(asset.path[0]),
+        group_name=names.group(asset[0]),
+        skippable=True,
     )
+    return asset_op(names, names.name(*asset), [spec], body)
 
 
-def _published(context: dg.AssetExecutionContext, store: StoreResource, name: str) -> Release:
-    reporter = store.reporter(context, name)
-    return publish(store.project.planner, name, context.partition_key, context.run.run_id, reporter)
+def _release(
+    names: Namespace, name: str, targets: Sequence[str], engines: list[dg.AssetDep]
+) -> dg.AssetsDefinition:
+    def release(run: AssetRun) -> list[Shown]:
+        target = run.context.partition_key
+        try:
+            return [events.of_release(run.planner.store, _published(run, name, target))]
+        except GateError as refusal:
+            if run.planner.project.targets[target].deploy_to:
+                raise
+            return _skipped(run, (name, "release"), f"Target {target} has no `deploy_to`, and: {refusal}")
 
-
-def _release(name: str, targets: Sequence[str], engines: list[dg.AssetDep]) -> dg.AssetsDefinition:
-    description = (
-        "The fastest engines that passed their gates, with their specs and provenance. It never changes."
+    told = (
+        f"The release {literal(name)}: the fastest engines that passed their gates, with their specs and "
+        "provenance. It never changes."
     )
-
-    @dg.multi_asset(
-        name=identifier(name, "release"), specs=[_spec(key(name, "release"), description, targets, engines)]
-    )
-    def release(context: dg.AssetExecutionContext, store: StoreResource) -> dg.MaterializeResult[None]:
-        with plain_failures():
-            made = _published(context, store, name)
-        return dg.MaterializeResult(data_version=dg.DataVersion(made.id), metadata=release_metadata(made))
-
-    return release
+    return _op(names, (name, "release"), told, targets, engines, release)
 
 
-def _deployment(name: str, targets: Sequence[str]) -> dg.AssetsDefinition:
-    description = "The release, live on each host. A host that was rolled back is left to `planforge deploy`."
-    spec = _spec(key(name, "deployment"), description, targets, [same_target(key(name, "release"))])
-
-    @dg.multi_asset(name=identifier(name, "deployment"), specs=[spec])
-    def deployment(context: dg.AssetExecutionContext, store: StoreResource) -> dg.MaterializeResult[None]:
-        with plain_failures():
-            release = _published(context, store, name)
-            if key(name, "release") not in context.job_def.asset_layer.executable_asset_keys:
-                context.log_event(release_event(release))
-            request = DeployRequest(name, context.partition_key, by_hand=False, run=context.run.run_id)
-            deliveries = deploy(store.project.planner, release, request, store.log(context))
-        metadata = deployment_metadata(deliveries)
+def _deployment(
+    names: Namespace, name: str, targets: Sequence[str], released: Sequence[str]
+) -> dg.AssetsDefinition:
+    def deployment(run: AssetRun) -> list[Shown]:
+        planner, target = run.planner, run.context.partition_key
+        sites = Sites(planner.project, Ledger(planner.store))
+        if all(why := [sites.left_behind(site) for site in sites.of(target, name)]):
+            return _skipped(
+                run, (name, "deployment"), f"Nothing is deployed, since {next(iter(why), 'it is gone')}."
+            )
+        release = _published(run, name, target)
+        run.show(events.of_release(planner.store, release))
+        deliveries = deploy(planner, release, DeployRequest(name, target, by_hand=False, run=run.id), run.log)
         if failed := [f"{each.host or each.path}: {each.reason}" for each in deliveries if each.failed]:
-            raise dg.Failure("\n".join(failed), metadata, allow_retries=False)
-        return dg.MaterializeResult(data_version=dg.DataVersion(metadata["live"]), metadata=metadata)
+            hosts = table(
+                [{"host": each.host, "result": each.result, "live": each.live} for each in deliveries]
+            )
+            raise dg.Failure("\n".join(failed), {"hosts": hosts}, allow_retries=False)
+        for each in deliveries:
+            told = "; ".join(filter(None, (each.result.replace("_", " "), each.reason)))
+            run.log.reporter(name).log(
+                "warning" if each.reason else "info", f"{each.host or each.path}: {told}"
+            )
+        ledger = Ledger(planner.store)
+        live = events.of_deployment(planner, ledger, target, Sites(planner.project, ledger).of(target, name))
+        return [live] if live else []
 
-    return deployment
+    told = (
+        f"What is live of {literal(name)} on each host, and what it was made from. A host that was rolled "
+        "back is left to `planforge deploy`."
+    )
+    deps = [same_target(names.key(name, "release"), released, targets)] if released else []
+    return _op(names, (name, "deployment"), told, targets, deps, deployment)
 
 
-def _audit(name: str, targets: Sequence[str]) -> dg.AssetsDefinition:
+def _published(run: AssetRun, name: str, target: str) -> Release:
+    if not is_automatic(run.context.run):  # the sensors build by their own rules, and only settled files
+        _build_what_is_stale(run, releases_of(run.planner.project)[name], target)
+    return publish(run.planner, name, target, run.id, run.log.reporter(name))
+
+
+def _build_what_is_stale(run: AssetRun, settings: ReleaseSettings, target: str) -> None:
+    """A variant that fails is passed over, as the release then says."""
+    for model in settings.models:
+        scope = Scope([model], list(filter(None, [settings.variant_of(model)])), [target])
+        run.planner.reassess()
+        if all(status.steps and not status.due for status in engine_statuses(run.planner, scope)):
+            continue
+        run.device(target)
+        for step in (step for status in engine_statuses(run.planner, scope) for step in status.steps):
+            try:
+                run.update(step)
+            except PlanforgeError as error:
+                run.log.reporter(str(step.slot)).log("warning", f"{step.slot}: {error}")
+
+
+def _skipped(run: AssetRun, asset: tuple[str, str], why: str) -> list[Shown]:
+    run.log.reporter(asset[0]).log("warning", f"Skipped. {why}")
+    observation = dg.AssetObservation(run.names.key(*asset), None, {"skipped": why}, run.target)
+    run.context.op_execution_context.log_event(observation)
+    return []
+
+
+def _check(names: Namespace, name: str, targets: Sequence[str], check: str) -> dg.AssetsDefinition:
     spec = dg.AssetCheckSpec(
-        AUDIT,
-        asset=key(name, "deployment"),
-        description="The bytes on each host: as deployed, not revoked, and loadable there.",
+        check,
+        asset=names.key(name, "deployment"),
+        description=_CHECKS[check],
         partitions_def=partitions(targets),
     )
 
-    @dg.multi_asset_check(name=identifier(name, AUDIT), specs=[spec])
-    def check(context: dg.AssetCheckExecutionContext, store: StoreResource) -> Iterator[dg.AssetCheckResult]:
-        with plain_failures():
-            audit = Audit(store.project.planner, store.log(context))
-            chosen = [context.partition_key] if context.has_partition_key else targets
-            findings = [each for target in chosen for each in audit.target(target, name=name)]
-        rows = [
-            {"host": one.host, "file": one.path, "verdict": one.verdict, "reasons": "; ".join(one.reasons)}
-            for one in findings
-        ]
-        found = [f"{each.host or 'here'}: {each.verdict}" for each in findings if each.verdict != "current"]
-        grave = audit.problems or any(each.verdict in FAILING for each in findings)
-        yield dg.AssetCheckResult(
-            passed=not grave,
-            description="; ".join(dict.fromkeys([*audit.problems, *found]))
-            or (None if rows else "nothing is deployed"),
-            metadata={"files": table(rows)} if rows else {},
-        )
+    def read(run: AssetRun) -> list[Reading]:
+        planner = run.planner
+        planner.reassess()
+        for target in ([run.target] if run.target else targets) if check == AUDIT else ():
+            Audit(planner, run.log).target(target, name=name)
+        ledger, reading = Ledger(planner.store), readings.audit if check == AUDIT else readings.liveness
+        return [reading(planner, ledger, Sites(planner.project, ledger), name, target) for target in targets]
 
-    return check
+    return check_op(names, names.name(name, *["deployment"] * (check != AUDIT), check), spec, read)
 
 
-def _schedule(project: Project, job: Any, target: str) -> dg.ScheduleDefinition:
+def _schedule(project: Project, job: AssetJob, target: str, what: str) -> dg.ScheduleDefinition:
     return dg.ScheduleDefinition(
         name=f"{job.name}_on_{identifier(target)}",
         job=job,
         cron_schedule=project.targets[target].audit_cron,
         execution_timezone=project.schedule.timezone if project.schedule else "UTC",
         # Dagster refuses `partition_key` for a job of checks alone. The tag is all that it would have set.
-        execution_fn=lambda context: dg.RunRequest(tags={PARTITION_NAME_TAG: target}),
+        execution_fn=lambda context: dg.RunRequest(tags={PARTITION_TAG: target}),
         default_status=dg.DefaultScheduleStatus.RUNNING,
-        description=f"Audits what is deployed on {target}.",
+        description=f"Audits what is deployed of {what} on target {literal(target)}, at its `audit_cron`.",
     )
-
-
-def release_metadata(release: Release) -> dict[str, Any]:
-    rows = [
-        {
-            "model": model,
-            "variant": member.variant,
-            "because": member.chosen_because,
-            "accuracy": f"{member.check.basis}, on {member.check.data} data",
-            "latency_ms": member.latency.p50 if member.latency else None,
-            "sha256": member.sha256,
-        }
-        for model, member in release.models.items()
-    ]
-    return {"id": release.id, "engines": table(rows), "signed_by": release.signed_by}
-
-
-def deployment_metadata(deliveries: Sequence[Delivery]) -> dict[str, Any]:
-    columns = ("host", "path", "result", "live", "reason")
-    rows = [{column: getattr(each, column) for column in columns} for each in deliveries]
-    return {"live": ", ".join(sorted({each.live or "none" for each in deliveries})), "hosts": table(rows)}
-
-
-def release_event(release: Release) -> dg.AssetMaterialization:
-    asset = key(release.name, "release")
-    return materialization(asset, release.target, release.id, release_metadata(release))
-
-
-def report(store: Store, name: str, target: str, made: Release | None, deployed: Sequence[Delivery]) -> None:
-    """Record a release and a deployment that were made from the command line, outside any Dagster run."""
-    with open_instance(store) as instance:
-        if made:
-            instance.report_runless_asset_event(release_event(made))
-        if deployed:
-            metadata = deployment_metadata(deployed)
-            event = materialization(key(name, "deployment"), target, metadata["live"], metadata)
-            instance.report_runless_asset_event(event)

@@ -1,100 +1,49 @@
 """The assets that observe the pipeline's inputs: the model files, the datasets and the devices."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
-from pathlib import Path
 
 import dagster as dg
 
-from planforge.assets.keys import DEVICE, identifier, key, partitions
-from planforge.assets.metadata import plain_failures, table, tensors
+from planforge.assets.display.events import of_device
+from planforge.assets.display.markdown import literal
+from planforge.assets.names import Namespace, partitions
+from planforge.assets.run import asset_op
 from planforge.project.schema import Project
-from planforge.resources.gpu import GpuResource
-from planforge.resources.store import ProjectResource, StoreResource
-from planforge.store.documents import digest_of
-
-_PREVIEWED_SAMPLES = 10
+from planforge.steps.core.step import DEVICE
 
 
-def source_assets(project: Project) -> Iterator[dg.AssetsDefinition]:
-    yield _device(project)
-    yield from map(_dataset, project.datasets)
-    yield from map(_onnx, project.models)
+def source_assets(project: Project, names: Namespace) -> Iterator[dg.AssetsDefinition]:
+    yield _device(project, names)
+    for name in project.datasets:
+        told = f"The samples picked from the dataset {literal(name)}, by digest, and what each is used for."
+        spec = dg.AssetSpec(names.key("datasets", name), description=told, group_name=names.group("datasets"))
+        yield _file(names, ("datasets", name), spec)
+    for name, model in project.models.items():
+        spec = dg.AssetSpec(
+            names.key(name, "onnx"),
+            deps=[dg.AssetKey(path.split("/")) for path in model.upstream],
+            description=f"The ONNX file of model {literal(name)}, with its external data, as it is on disk.",
+            group_name=names.group(name),
+            kinds={"onnx"},
+        )
+        yield _file(names, (name, "onnx"), spec)
 
 
-def _onnx(model: str) -> dg.AssetsDefinition:
+def _file(names: Namespace, asset: tuple[str, str], spec: dg.AssetSpec) -> dg.AssetsDefinition:
+    return asset_op(names, names.name(*asset), [spec], lambda run: [run.source(asset)])
+
+
+def _device(project: Project, names: Namespace) -> dg.AssetsDefinition:
     spec = dg.AssetSpec(
-        key(model, "onnx"),
-        description="The ONNX file with its external data, as it is on disk now.",
-        group_name=identifier(model),
-        kinds={"onnx"},
+        names.device,
+        description="The target's GPU, TensorRT and CUDA. When they change, its engines are stale.",
+        partitions_def=partitions(project.targets),
+        group_name=names.group("devices"),
+        kinds={"nvidia"},
     )
-
-    @dg.multi_asset(name=identifier(model, "onnx"), specs=[spec])
-    def observe(project: ProjectResource) -> dg.MaterializeResult[None]:
-        with plain_failures():
-            source = project.planner.sources.model(model)
-        return dg.MaterializeResult(
-            data_version=dg.DataVersion(
-                digest_of({role: file.sha256 for role, file in source.files.items()})
-            ),
-            metadata={
-                "path": dg.MetadataValue.path(source.files["onnx"].path),
-                "sha256": source.files["onnx"].sha256,
-                "bytes": sum(Path(file.path).stat().st_size for file in source.files.values()),
-                "opset": source.signature.opset,
-                "inputs": tensors(source.signature.inputs),
-                "outputs": tensors(source.signature.outputs),
-                "operators": dg.MetadataValue.json(source.signature.operators),
-            },
-        )
-
-    return observe
-
-
-def _dataset(name: str) -> dg.AssetsDefinition:
-    spec = dg.AssetSpec(
-        key("datasets", name),
-        description="The samples picked from the dataset, by digest.",
-        group_name="datasets",
+    return asset_op(
+        names,
+        names.name(*DEVICE),
+        [spec],
+        lambda run: [of_device(target := run.context.partition_key, run.device(target))],
     )
-
-    @dg.multi_asset(name=identifier("datasets", name), specs=[spec])
-    def observe(project: ProjectResource) -> dg.MaterializeResult[None]:
-        with plain_failures():
-            selection = project.planner.sources.dataset(name)
-        preview = [
-            {"name": sample["name"], "sha256": ", ".join(sample["files"].values())}
-            for sample in selection.listing["samples"][:_PREVIEWED_SAMPLES]
-        ]
-        return dg.MaterializeResult(
-            data_version=dg.DataVersion(selection.digest),
-            metadata={
-                "digest": selection.digest,
-                "samples": len(selection.samples),
-                "preview": table(preview),
-            },
-        )
-
-    return observe
-
-
-def _device(project: Project) -> dg.AssetsDefinition:
-    @dg.asset(key=DEVICE, partitions_def=partitions(project.targets), group_name="devices", kinds={"nvidia"})
-    def device(
-        context: dg.AssetExecutionContext, gpu: GpuResource, store: StoreResource
-    ) -> dg.MaterializeResult[None]:
-        """The target's GPU, TensorRT and CUDA. When they change, its engines are stale."""
-        target = context.partition_key
-        with plain_failures():
-            found = gpu.device(target, store.reporter(context, target)).device
-        facts = {**asdict(found.fingerprint), "power_mode": found.power_mode, "no_gpu": found.no_gpu_reason}
-        return dg.MaterializeResult(
-            data_version=dg.DataVersion(digest_of(found.fingerprint)),
-            metadata={
-                **{name: value for name, value in facts.items() if value},
-                "precisions": ", ".join(found.abilities.precisions),
-            },
-        )
-
-    return device

@@ -1,154 +1,127 @@
 """An asset, or a check, for each step of the registry that declares one. Targets are the partitions."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import dagster as dg
 
-from planforge.assets.keys import DEVICE, identifier, key, partitions, same_target
-from planforge.assets.metadata import data_version, ensure, metadata_of, plain_failures, state_metadata
-from planforge.assets.task_metadata import check_description, result_description
-from planforge.project.specs import targets_of
-from planforge.resources.gpu import GpuResource
-from planforge.resources.store import Context, StoreResource
+from planforge.assets.display import events, readings
+from planforge.assets.display.markdown import literal
+from planforge.assets.display.readings import FRESH, Reading
+from planforge.assets.display.task_metadata import check_description
+from planforge.assets.layout import assets_of, assets_to_select, shown_steps, targets_shown
+from planforge.assets.names import Namespace, partitions, same_target
+from planforge.assets.run import AssetRun, asset_op, check_op
+from planforge.planning.status import EngineStatus, engine_statuses
+from planforge.project.specs import Scope
+from planforge.runtime.errors import PlanforgeError
 from planforge.steps.core.plans import ModelPlan
-from planforge.steps.core.records import CheckFacts
-from planforge.steps.core.step import Asset, AssetKey, Step, VariantStep
-from planforge.steps.registry import STEPS
-from planforge.store.manifest import Manifest, Slot
+from planforge.steps.core.step import DEVICE, Asset, AssetKey, Step
+from planforge.steps.engine import EngineStep
+from planforge.store.manifest import Slot
 
 
-def step_assets(model: ModelPlan) -> Iterator[dg.AssetsDefinition]:
-    for kind in STEPS.values():
-        if not kind.asset:
-            continue
-        by_key: dict[AssetKey, dict[Step, None]] = {}
-        for place in _places(model, kind):
-            step = kind.of(model, *place)
-            if step.exists and (parts := kind.asset_key(step.slot)):
-                by_key.setdefault(parts, {})[step] = None
-        for parts, steps in by_key.items():
-            yield (_check if kind.asset.check_of else _assets)(parts, kind.asset, list(steps))
+def step_assets(model: ModelPlan, names: Namespace) -> Iterator[dg.AssetsDefinition]:
+    for parts, steps in shown_steps(model):
+        if asset := steps[0].asset:
+            yield (_check if asset.check_of else _assets)(names, parts, asset, steps)
+        if isinstance(steps[0], EngineStep):
+            yield _fresh(names, parts, steps[0])
 
 
-def targets_shown(step: Step) -> list[str]:
-    """The partitions of a step's asset."""
-    model, slot = step.model, step.slot
-    return targets_of(model.project, model.name, slot.variant) if slot.target else []
-
-
-def keys_shown(step: Step) -> list[dg.AssetKey]:
-    """The assets that a run selects for a step to run."""
-    if step.asset and step.asset.check_of:
-        return keys_shown(step.asset.check_of.of(step.model, step.slot.variant, step.slot.target))
-    if not (step.asset and (parts := step.asset_key(step.slot))):
-        return []
-    return [key(*parts), *(key(*parts[:-1], role) for role in step.asset.state)]
-
-
-def _places(model: ModelPlan, kind: type[Step]) -> Sequence[tuple[str | None, str | None]]:
-    """The variants and targets that may have such a step."""
-    project, name = model.project, model.name
-    if issubclass(kind, VariantStep):
-        return [(own, target) for own in model.section.variants for target in targets_of(project, name, own)]
-    return [(None, target) for target in targets_of(project, name)] or [(None, None)]
-
-
-def _assets(parts: AssetKey, asset: Asset, steps: Sequence[Step]) -> dg.AssetsDefinition:
+def _assets(names: Namespace, parts: AssetKey, asset: Asset, steps: Sequence[Step]) -> dg.AssetsDefinition:
     """`steps` has the asset's step for each partition."""
     first = steps[0]
-    kind, slot, keys = type(first), first.slot, keys_shown(first)
-    deps = {dep.asset_key: dep for step in steps for dep in _dependencies(step)}
+    kind, slot = type(first), first.slot
+    deps = {dep.asset_key: dep for step in steps for dep in _dependencies(names, step)}
+    whose = f"Model {literal(slot.model)}" + (f", variant {literal(slot.variant)}" if slot.variant else "")
     specs = [
         dg.AssetSpec(
-            own,
+            names.key(*own),
             deps=deps.values(),
-            description=description,
+            description=f"{description} {whose}.",
             partitions_def=partitions(targets_shown(first)) if slot.target else None,
-            group_name="/".join(map(identifier, parts[:-1])),  # a node shows no prefix
+            group_name=names.group(*parts[:-1]),
             kinds={asset.icon} if asset.icon else None,
         )
-        for own, description in zip(keys, [asset.description, *asset.state.values()], strict=True)
+        for own, description in zip(assets_of(first), [asset.description, *asset.state.values()], strict=True)
     ]
 
-    @dg.multi_asset(name=identifier(*parts), specs=specs)
-    def materialise(
-        context: dg.AssetExecutionContext, store: StoreResource, gpu: GpuResource
-    ) -> Iterator[dg.MaterializeResult[None]]:
-        manifest = _run(context, store, gpu, kind, slot)
-        metadata = metadata_of(store.project.planner.store, manifest)
-        metadata["reused"] = manifest.run != context.run.run_id
-        yield dg.MaterializeResult(asset_key=keys[0], data_version=data_version(manifest), metadata=metadata)
-        for own, role in zip(keys[1:], asset.state, strict=True):
-            yield dg.MaterializeResult(
-                asset_key=own,
-                data_version=dg.DataVersion(manifest.state.get(role, "none")),
-                metadata=state_metadata(store.project.planner.store, manifest, role),
-            )
+    def materialise(run: AssetRun) -> list[events.Shown]:
+        step = _step(run, kind, slot, run.context.partition_key if slot.target else None)
+        return events.of_step(run.planner.store, step, run.make(step), run.id)
 
-    return materialise
+    return asset_op(names, names.name(*parts), specs, materialise)
 
 
-def _check(parts: AssetKey, asset: Asset, steps: Sequence[Step]) -> dg.AssetsDefinition:
+def _check(names: Namespace, parts: AssetKey, asset: Asset, steps: Sequence[Step]) -> dg.AssetsDefinition:
     first = steps[0]
     kind, slot = type(first), first.slot
     spec = dg.AssetCheckSpec(
         kind.kind,
-        asset=keys_shown(first)[0],
+        asset=names.key(*assets_to_select(first)[0]),
         description=check_description(first, asset),
-        additional_deps=[key(*source) for source in first.source_assets()],
-        partitions_def=partitions(targets_shown(first)) if slot.target else None,
+        additional_deps=[names.key(*source) for source in first.source_assets()],
+        partitions_def=partitions(targets_shown(first)),
     )
 
-    @dg.multi_asset_check(name=identifier(*parts), specs=[spec])
-    def check(
-        context: dg.AssetCheckExecutionContext, store: StoreResource, gpu: GpuResource
-    ) -> Iterator[dg.AssetCheckResult]:
-        manifest = _run(context, store, gpu, kind, slot)
-        facts = CheckFacts.of(manifest)
-        yield dg.AssetCheckResult(
-            passed=facts.verdict == "pass",
-            severity=dg.AssetCheckSeverity.ERROR if facts.verdict else dg.AssetCheckSeverity.WARN,
-            description=result_description(manifest),
-            metadata=metadata_of(store.project.planner.store, manifest),
-        )
+    def read(run: AssetRun) -> list[Reading]:
+        if run.target:
+            run.make(_step(run, kind, slot, run.target))
+        for status in () if run.target else _statuses(run, slot):
+            if EngineStep in status.current and kind not in status.current:  # it builds no engine
+                with suppress(PlanforgeError):  # which the reading then tells
+                    run.make(_step(run, kind, slot, status.spec.target))
+        return [readings.verdict(run.planner.store, status, kind) for status in _statuses(run, slot)]
 
-    return check
+    return check_op(names, names.name(*parts), spec, read)
 
 
-def _run(context: Context, store: StoreResource, gpu: GpuResource, kind: type[Step], slot: Slot) -> Manifest:
-    with plain_failures():
-        if slot.target:
-            slot = slot._replace(target=context.partition_key)
-            gpu.device(context.partition_key, store.reporter(context, context.partition_key))
-        step = store.project.planner.step(kind, slot)
-        for need in step.needs.values():
-            if need.shown_with is step:
-                ensure(context, store, need)  # part of this asset, and so forced with it
-        return ensure(context, store, step)
+def _fresh(names: Namespace, engine: AssetKey, step: Step) -> dg.AssetsDefinition:
+    spec = dg.AssetCheckSpec(
+        FRESH,
+        asset=names.key(*engine),
+        description="Whether the engine is made from today's inputs, and if not, why. Dagster's own badge "
+        "does not see that far upstream.",
+        partitions_def=partitions(targets_shown(step)),
+    )
+    slot = step.slot
+    return check_op(
+        names, names.name(*engine, FRESH), spec, lambda run: [*map(readings.freshness, _statuses(run, slot))]
+    )
 
 
-def _dependencies(step: Step) -> Iterator[dg.AssetDep]:
+def _statuses(run: AssetRun, slot: Slot) -> list[EngineStatus]:
+    run.planner.reassess()
+    return engine_statuses(run.planner, Scope([slot.model], [str(slot.variant)]))
+
+
+def _step(run: AssetRun, kind: type[Step], slot: Slot, target: str | None) -> Step:
+    if target:
+        run.device(target)
+    return run.planner.step(kind, slot._replace(target=target))
+
+
+def _dependencies(names: Namespace, step: Step) -> Iterator[dg.AssetDep]:
     """The nearest assets upstream. A source that one of those already reads is left out, save the device."""
     parents, sources = _upstream(step)
-    inherited = {source for parent in parents for source in _upstream(parent)[1]}
+    inherited, own = {source for parent in parents for source in _upstream(parent)[1]}, targets_shown(step)
     for source in sources:
-        if key(*source) == DEVICE:
-            yield same_target(DEVICE)
+        if source == DEVICE:
+            yield same_target(names.device, list(step.model.project.targets), own)
         elif source not in inherited:
-            yield dg.AssetDep(key(*source))
+            yield dg.AssetDep(names.key(*source))
     for parent in parents:
-        own = keys_shown(parent)[0]
-        yield same_target(own) if parent.slot.target and not parent.slot.variant else dg.AssetDep(own)
+        key, theirs = names.key(*assets_of(parent)[0]), targets_shown(parent)
+        yield same_target(key, theirs, own) if theirs and theirs != own else dg.AssetDep(key)
 
 
 def _upstream(step: Step) -> tuple[list[Step], list[AssetKey]]:
     """The steps with assets, and the sources, that a step reads directly or through steps with none."""
     parents, sources = [], list(step.source_assets())
     for need in step.depends_on().values():
-        # An asset that only a GPU can make must not hold back the engines that can do without it.
-        shown = need if need.shown_with is step or need.slot.target else need.shown_with
-        if shown.exists and keys_shown(shown):
-            parents.append(shown)
+        if need.exists and assets_of(need):
+            parents.append(need)
         else:
             more_parents, more_sources = _upstream(need)
             parents, sources = parents + more_parents, sources + more_sources

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 import dagster as dg
 
-from planforge.assets.jobs import Launch
-from planforge.assets.keys import BENCHMARK_TABLE, key
-from planforge.assets.metadata import Metadata, plain_failures, table
+from planforge.assets.display.events import Shown
+from planforge.assets.display.metadata import Metadata, table
+from planforge.assets.jobs import asset_job, table_launch
+from planforge.assets.names import TABLE, Namespace
+from planforge.assets.run import AssetRun, asset_op
 from planforge.planning.planner import Planner
 from planforge.planning.watcher import Failure
 from planforge.project.specs import targets_of
@@ -17,10 +19,7 @@ from planforge.reports.stored import CSV, PARQUET, table_folder
 from planforge.reports.subjects import baseline_steps
 from planforge.reports.table import Table, update_table
 from planforge.reports.text import size
-from planforge.resources.store import StoreResource
 from planforge.store.store import Store
-
-TABLE = Launch("benchmark_table", None, [BENCHMARK_TABLE])
 
 _DESCRIPTION = (
     "Every engine's latency, accuracy and size beside an ONNX Runtime baseline, with earlier results "
@@ -30,39 +29,36 @@ _PREVIEWED_ROWS = 100
 _PLOTTED_TARGETS = 6
 
 
-def table_definitions(planner: Planner) -> dg.Definitions:
+def table_definitions(planner: Planner, names: Namespace) -> dg.Definitions:
     project = planner.project
     benchmarks = [
-        key(name, variant, "benchmark")
+        names.key(name, variant, "benchmark")
         for name, model in project.models.items()
         for variant in model.variants
         if targets_of(project, name, variant)
     ]
     spec = dg.AssetSpec(
-        BENCHMARK_TABLE, deps=benchmarks, description=_DESCRIPTION, group_name="reports", kinds={"parquet"}
+        names.table,
+        deps=benchmarks,
+        description=_DESCRIPTION,
+        group_name=names.group("reports"),
+        kinds={"parquet"},
     )
-
+    job = asset_job(
+        project, table_launch(names).job, [names.table], "Tabulates what is built. It builds no engine."
+    )
     # An op cannot share its job's name.
-    @dg.multi_asset(name="tabulate", specs=[spec])
-    def tabulate(context: dg.AssetExecutionContext, store: StoreResource) -> dg.MaterializeResult[None]:
-        with plain_failures():
-            _time_baselines(context, store)
-            made = update_table(store.project.planner, store.reporter(context, TABLE.job))
-        metadata = _metadata(store.project.planner.store, made)
-        return dg.MaterializeResult(data_version=dg.DataVersion(made.version), metadata=metadata)
-
-    job = dg.define_asset_job(
-        TABLE.job, selection=[BENCHMARK_TABLE], description="Tabulates what is built. It builds no engine."
-    )
-    return dg.Definitions(assets=[tabulate], jobs=[job])
+    return dg.Definitions(assets=[asset_op(names, names.name("tabulate"), [spec], _tabulate)], jobs=[job])
 
 
-def _time_baselines(context: dg.AssetExecutionContext, store: StoreResource) -> None:
-    for step in baseline_steps(store.project.planner):
+def _tabulate(run: AssetRun) -> list[Shown]:
+    for step in baseline_steps(run.planner):
         try:
-            store.ensure(context, step)
+            run.make(step)
         except Exception as error:  # a baseline is not worth the table: its row says what went wrong
-            store.reporter(context, str(step.slot)).log("warning", Failure.of(error).message)
+            run.log.reporter(str(step.slot)).log("warning", Failure.of(error).message)
+    made = update_table(run.planner, run.log.reporter(TABLE[0]))
+    return [Shown(TABLE, None, made.version, _metadata(run.planner.store, made))]
 
 
 def _metadata(store: Store, made: Table) -> Metadata:

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import dagster as dg
 
-from planforge.assets.definitions import load_definitions
+from planforge.assets.definitions import code_location
 
 
 @dg.definitions
 def defs() -> dg.Definitions:
-    return load_definitions(Path(__file__).with_name("planforge.yaml"))
+    return code_location(Path(__file__).with_name("planforge.yaml"))

@@ -1,9 +1,9 @@
 """dagster-celery's run launcher, with a queue for each target. It needs the extra `fleet`."""
 
-from dagster._core.launcher import LaunchRunContext
-from dagster._core.storage.tags import PARTITION_NAME_TAG
 from dagster_celery.launcher import CeleryRunLauncher
 from dagster_celery.tags import DAGSTER_CELERY_QUEUE_TAG, DAGSTER_CELERY_TASK_ID_TAG
+
+from planforge.resources.internals import PARTITION_TAG, LaunchRunContext
 
 
 class TargetQueueLauncher(CeleryRunLauncher):
@@ -11,7 +11,7 @@ class TargetQueueLauncher(CeleryRunLauncher):
 
     def launch_run(self, context: LaunchRunContext) -> None:
         run = context.dagster_run
-        if (target := run.tags.get(PARTITION_NAME_TAG)) and DAGSTER_CELERY_QUEUE_TAG not in run.tags:
+        if (target := run.tags.get(PARTITION_TAG)) and DAGSTER_CELERY_QUEUE_TAG not in run.tags:
             queue = {DAGSTER_CELERY_QUEUE_TAG: target}
             self._instance.add_run_tags(run.run_id, queue)
             run = run.with_tags({**run.tags, **queue})

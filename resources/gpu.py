@@ -37,4 +37,4 @@ class GpuResource(dg.ConfigurableResource["GpuResource"]):
 
     def call(self, target: str, request: Request[Reply], out: Path, reporter: Reporter = SILENT) -> Reply:
         """Build, run or time an engine on a target: see `planforge.runtime.messages`."""
-        return self.project.planner.devices.worker(target, reporter).call(request, out)
+        return self.project.planner.devices.call(target, request, out, reporter)

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import dagster as dg
-from dagster._core.instance.ref import InstanceRef
 from sqlalchemy.exc import SQLAlchemyError
 
+from planforge.resources.internals import instance_with
 from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.files import expanded, write_atomically
 from planforge.store.store import Store
@@ -62,11 +62,7 @@ def open_instance(store: Store) -> Iterator[dg.DagsterInstance]:
     """For runs in this process."""
     with dagster_home(store) as home, _explaining_database_errors(home.resolve()):
         with store.lock("dagster"):  # two builds must not both create its tables
-            instance = dg.DagsterInstance.from_ref(InstanceRef.from_dir(str(home), overrides=_NO_CAPTURE))
-        # Each run would call `logging.config.dictConfig` for these, which deadlocks with a run that is
-        # logging in another thread.
-        handlers = instance.get_yaml_python_handlers()
-        instance.get_yaml_python_handlers = lambda: handlers  # type: ignore[method-assign]
+            instance = instance_with(home, _NO_CAPTURE)
         with instance:
             yield instance
 

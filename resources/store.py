@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from pathlib import Path
 
 import dagster as dg
 from pydantic import AwareDatetime, Field, PrivateAttr, TypeAdapter, ValidationError
@@ -12,10 +13,12 @@ from planforge.planning.planner import Planner
 from planforge.planning.runner import Runner
 from planforge.planning.watcher import Failure, Watcher
 from planforge.project.loader import load_project
+from planforge.project.schema import Project
 from planforge.reports.pace import Pace
 from planforge.runtime.errors import InputError
 from planforge.runtime.progress import Level, Reporter
-from planforge.steps.core.step import Step
+from planforge.steps.core.context import DeviceAccess
+from planforge.steps.core.step import AssetKey
 from planforge.store.manifest import Manifest, Slot, timestamp
 
 Context = dg.AssetExecutionContext | dg.AssetCheckExecutionContext
@@ -23,6 +26,8 @@ Context = dg.AssetExecutionContext | dg.AssetCheckExecutionContext
 _SECONDS_BETWEEN_PROGRESS = 5.0  # each line is a row in Dagster's database
 FORCE_TAG = "planforge/force"
 """On a run: make again the selected assets, unless they were made since the run, or this tag's time."""
+PROJECT_TAG = "planforge/project"
+"""On a run: its project file. Several projects may share one Dagster instance."""
 
 
 class ProjectResource(dg.ConfigurableResource["ProjectResource"]):
@@ -40,11 +45,24 @@ class ProjectResource(dg.ConfigurableResource["ProjectResource"]):
 
     @contextmanager
     def yield_for_execution(self, context: dg.InitResourceContext) -> Iterator["ProjectResource"]:
+        if context.run and context.instance:
+            self._claim(context.run, context.instance)
         with self.planner.store.running(context.run.run_id if context.run else "none"):
             try:
                 yield self
             finally:
                 self.planner.sources.save()
+
+    def _claim(self, run: dg.DagsterRun, instance: dg.DagsterInstance) -> None:
+        own, tagged = project_tag(self.planner.project), run.tags.get(PROJECT_TAG)
+        if tagged is None:  # the UI's Materialize button runs no job of ours
+            instance.add_run_tags(run.run_id, own)
+        elif tagged != own[PROJECT_TAG] and Path(tagged).exists():
+            raise InputError(f"This run is for the project {tagged}, not {self.path}. Launch a new one.")
+
+
+def project_tag(project: Project) -> dict[str, str]:
+    return {PROJECT_TAG: str(project.path.resolve())}
 
 
 class RunLog(Watcher):
@@ -52,15 +70,14 @@ class RunLog(Watcher):
         self.context = context
         """Of the asset that is running now."""
         self.started = timestamp()
-        self.unreported: dict[Slot, Manifest] = {}
-        """What was made since an asset last reported."""
+        self.reported: set[tuple[AssetKey, str | None]] = set()
+        """The assets and partitions that this run has brought up to date in Dagster."""
         self._terminal = terminal
 
     def reporter(self, subject: str) -> Reporter:
         return _RunReporter(self.context.log, self._terminal.reporter(subject))
 
     def made(self, slot: Slot, result: Manifest) -> None:
-        self.unreported[slot] = result
         self._terminal.made(slot, result)
 
     def failed(self, slot: Slot, failure: Failure) -> None:
@@ -92,6 +109,7 @@ class StoreResource(dg.ConfigurableResource["StoreResource"]):
 
     project: dg.ResourceDependency[ProjectResource]
     terminal: dg.ResourceDependency[Watcher]
+    force: bool = Field(default=False, description="Make the selected assets again, even if they are fresh.")
 
     _log: RunLog | None = PrivateAttr(default=None)
     _runner: Runner | None = PrivateAttr(default=None)
@@ -101,13 +119,15 @@ class StoreResource(dg.ConfigurableResource["StoreResource"]):
         self._log.context = context
         return self._log
 
-    def reporter(self, context: Context, subject: str) -> Reporter:
-        return self.log(context).reporter(subject)
-
-    def ensure(self, context: Context, step: Step) -> Manifest:
+    def runner(self, context: Context, gpu: DeviceAccess) -> Runner:
         log = self.log(context)
-        self._runner = self._runner or Runner(self.project.planner, log, context.run.run_id)
-        return self._runner.ensure(step, _forced_since(context.run.tags.get(FORCE_TAG, ""), log.started))
+        self._runner = self._runner or Runner(self.project.planner, log, context.run.run_id, gpu)
+        return self._runner
+
+    def forced_since(self, context: Context) -> str:
+        """A selected asset is made again unless its result is newer than this."""
+        started = self.log(context).started
+        return _forced_since(context.run.tags.get(FORCE_TAG, ""), started) or (started if self.force else "")
 
 
 def _forced_since(tag: str, started: str) -> str:

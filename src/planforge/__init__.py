@@ -11,6 +11,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from planforge.assets.component import PlanforgeComponent
     from planforge.oneshot.library import build_engine
     from planforge.runtime.errors import InputError, PlanforgeError
     from planforge.runtime.inference.benchmark import benchmark
@@ -21,13 +22,22 @@ if TYPE_CHECKING:
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.2.0"
-__all__ = ["Engine", "InputError", "PlanforgeError", "benchmark", "build_engine", "tensorrt_available"]
+__all__ = [
+    "Engine",
+    "InputError",
+    "PlanforgeComponent",
+    "PlanforgeError",
+    "benchmark",
+    "build_engine",
+    "tensorrt_available",
+]
 
 NEEDS_LINUX = "planforge does not run on Windows itself. Install it in WSL 2, where it can use the GPU."
 
 _HOMES = {
     "Engine": "runtime.inference.engine",
     "InputError": "runtime.errors",
+    "PlanforgeComponent": "assets.component",
     "PlanforgeError": "runtime.errors",
     "benchmark": "runtime.inference.benchmark",
     "build_engine": "oneshot.library",

@@ -17,7 +17,7 @@ from dagster._core.remote_origin import (
 )
 from dagster._core.scheduler import instigation
 
-from planforge.assets import automation
+from planforge.assets.automation import ticks
 from planforge.assets.definitions import load_definitions
 from planforge.planning.watcher import Failure
 from planforge.reports.table import update_table
@@ -268,7 +268,7 @@ def test_a_device_that_hangs_holds_up_neither_the_tick_nor_other_targets(daemon,
 
     folder.planner().store.notes("outages").put("laptop", "no sign of life")
     monkeypatch.setattr(Devices, "refresh", hang_on_laptop)
-    monkeypatch.setattr(automation, "_DEVICE_TIMEOUT", 0.5)
+    monkeypatch.setattr(ticks, "_DEVICE_TIMEOUT", 0.5)
     replace_model(folder, "left", seed=5)
     try:
         assert asked(daemon.schedule()) == [("desktop", {"device", "left"}), ("laptop", {"device"})]

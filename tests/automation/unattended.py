@@ -108,11 +108,12 @@ class Ui(Server):
         return None
 
     def last_said(self, sensor):
-        """The reason that a sensor's last finished tick gave for launching nothing."""
+        """The reason that a sensor's last finished tick gave for launching nothing, or its error."""
         for state in self.instance.all_instigator_state():
             if state.instigator_name == sensor:
                 ticks = self.instance.get_ticks(state.instigator_origin_id, state.selector_id, limit=2)
-                return next((tick.skip_reason or "" for tick in ticks if tick.end_timestamp), "")
+                ended = (tick for tick in ticks if tick.end_timestamp)
+                return next((str(tick.skip_reason or tick.error or "") for tick in ended), "")
         return ""
 
     def until_idle(self, folder):

@@ -155,8 +155,12 @@ def test_materialising_one_asset_first_makes_and_reports_what_is_stale_upstream(
     job = load_definitions(project.file).resolve_job_def("build")
     selection = [dg.AssetKey(["net", "fp16", name]) for name in ("engine", "timing_cache")]
 
+    instance = dg.DagsterInstance.ephemeral()
+
     def materialise(**tags):
-        result = job.execute_in_process(partition_key="desktop", asset_selection=selection, tags=tags)
+        result = job.execute_in_process(
+            instance=instance, partition_key="desktop", asset_selection=selection, tags=tags
+        )
         return {event.asset_key.to_user_string() for event in result.get_asset_materialization_events()}
 
     assert materialise() >= {"net/prepared", "net/fp16/graph", "net/fp16/engine"}

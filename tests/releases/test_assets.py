@@ -3,8 +3,9 @@ import time
 import dagster as dg
 import pytest
 
+from planforge.assets.automation.ticks import deploy_request
 from planforge.assets.definitions import definitions_for
-from planforge.assets.shipping import deploy_request
+from planforge.assets.names import UNPREFIXED
 from planforge.resources.instance import open_instance
 from planforge.scheduling.agenda import due_deployments
 from tests.support.shipping import back, flip_byte, live, shippable, verdicts
@@ -27,9 +28,10 @@ def run(folder, instance, request):
 
 def test_a_due_deployment_releases_deploys_and_audits(ready, instance):
     (due,) = due_deployments(shippable(ready, auto_deploy=True).planner(), time.time())
-    result = run(ready, instance, deploy_request(due))
+    result = run(ready, instance, deploy_request(ready.planner().project, UNPREFIXED, due))
     assert result.success
-    assert [check.passed for check in result.get_asset_check_evaluations()] == [True]
+    checks = {check.check_name: check.passed for check in result.get_asset_check_evaluations()}
+    assert checks == {"audit": True, "fresh": True}
     assert (
         instance.get_materialized_partitions(RELEASE)
         == instance.get_materialized_partitions(DEPLOYMENT)
@@ -65,8 +67,8 @@ def test_the_schedule_runs_only_the_audit(twice, instance):
     (check,) = result.get_asset_check_evaluations()
     assert (check.passed, check.description, check.partition) == (False, "here: modified", "desktop")
     assert not result.get_asset_materialization_events()
-    (check,) = run(twice, instance, dg.RunRequest(job_name="audit")).get_asset_check_evaluations()
-    assert not check.passed
+    checks = run(twice, instance, dg.RunRequest(job_name="audit")).get_asset_check_evaluations()
+    assert [(check.partition, check.passed) for check in checks] == [(None, False), ("desktop", False)]
 
 
 def test_the_command_line_shows_in_dagster_but_does_not_need_it(twice):

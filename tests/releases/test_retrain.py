@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from planforge.assets.shipping import deploy_request
+from planforge.assets.automation.ticks import deploy_request
+from planforge.assets.names import UNPREFIXED
 from planforge.datasets.loader import Loader
 from planforge.graph.io.files import load
 from planforge.graph.session import Session
@@ -272,11 +273,11 @@ def test_the_daemon_leaves_running_the_live_model_to_the_deployment(detector, ru
     retrain(detector, SWAPPED)
     (deployment,) = due()
     assert runs == []
-    result = run(detector, instance, deploy_request(deployment))
+    result = run(detector, instance, deploy_request(detector.planner().project, UNPREFIXED, deployment))
     assert "66.7 points below" in result.get_step_failure_events()[0].step_failure_data.error.message
     assert (due(), live(detector).resolve().name) == ([], first.release)
     retrain(detector, version=3)
-    assert run(detector, instance, deploy_request(*due())).success
+    assert run(detector, instance, deploy_request(detector.planner().project, UNPREFIXED, *due())).success
     assert len(runs) == 1
 
 

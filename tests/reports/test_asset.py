@@ -1,7 +1,7 @@
 from planforge.assets.definitions import definitions_for
 from planforge.assets.execution import launcher_for
-from planforge.assets.keys import BENCHMARK_TABLE
-from planforge.assets.table import TABLE
+from planforge.assets.jobs import table_launch
+from planforge.assets.names import UNPREFIXED
 from planforge.graph.session import Session
 from planforge.planning.watcher import NOBODY
 from planforge.reports.stored import table_is_due
@@ -11,13 +11,13 @@ from planforge.resources.instance import open_instance
 
 def materialise(folder):
     with launcher_for(folder.planner(), NOBODY) as launcher:
-        launcher.run([TABLE], {})
+        launcher.run([table_launch(UNPREFIXED)], {})
     with open_instance(folder.planner().store) as instance:
-        return instance.get_latest_materialization_event(BENCHMARK_TABLE).asset_materialization
+        return instance.get_latest_materialization_event(UNPREFIXED.table).asset_materialization
 
 
 def test_the_table_is_unpartitioned_and_depends_on_every_benchmark(project):
-    node = definitions_for(project.planner()).resolve_asset_graph().get(BENCHMARK_TABLE)
+    node = definitions_for(project.planner()).resolve_asset_graph().get(UNPREFIXED.table)
     assert node.partitions_def is None
     assert {key.to_user_string() for key in node.parent_keys} == {
         f"net/{variant}/benchmark" for variant in ("fp32", "fp16", "int8")

@@ -11,8 +11,8 @@ import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
 
-from planforge.assets.metadata import metadata_of
-from planforge.assets.task_metadata import result_description
+from planforge.assets.display.metadata import metadata_of
+from planforge.assets.display.task_metadata import result_description
 from planforge.reports import plots
 from planforge.reports.overlay import overlays
 from planforge.reports.table import read_table

@@ -1,7 +1,7 @@
 """What an audit says of one file."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 from planforge.lineage.summary import Lineage
@@ -46,6 +46,10 @@ class Finding:
         told = {"runtime": header.runtime, "version": header.version, "metadata": header.metadata}
         shown = told if file.is_engine else None
         return cls(file.path, host, verdicts[0], reasons, lineage, file.sha256, release, shown)
+
+    def made_stale(self, reason: str) -> "Finding":
+        verdict = "stale" if self.verdict == "current" else self.verdict
+        return replace(self, verdict=verdict, reasons=[*self.reasons, reason])
 
 
 def foreign(file: ScannedFile) -> str:

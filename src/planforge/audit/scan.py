@@ -8,13 +8,14 @@ from pathlib import PurePosixPath
 
 from planforge.audit.examiner import Examiner, Location
 from planforge.audit.findings import Finding
+from planforge.audit.latest import LatestAudits
 from planforge.planning.planner import Planner
 from planforge.planning.watcher import NOBODY, Watcher
 from planforge.releases.catalogue import Place, places_of
 from planforge.releases.deploy.rollout import HOSTS_AT_ONCE, worker_at
 from planforge.releases.ledger import Ledger, Site
 from planforge.releases.release import Release
-from planforge.runtime.deploy.deployment import CURRENT
+from planforge.releases.sites import Sites
 from planforge.runtime.deploy.inventory import Inventory, Scan
 from planforge.runtime.errors import InputError, PlanforgeError, UnreachableError
 from planforge.runtime.messages import Fingerprint, Probe
@@ -44,6 +45,8 @@ class Audit:
         self._project = planner.project
         self._watcher = watcher
         self._ledger = Ledger(planner.store)
+        self._sites = Sites(planner.project, self._ledger)
+        self.latest = LatestAudits(planner.store)
         self.problems = list(
             filter(None, (self._ledger.snapshot.damage, planner.revocations.snapshot.damage))
         )
@@ -66,22 +69,34 @@ class Audit:
         return findings
 
     def target(self, target: str, hosts: Sequence[str] = (), name: str | None = None) -> list[Finding]:
-        """Audit each host's deployment folder or, with `name`, that release name's part of it."""
-        places = places_of(self._project, target, hosts)
-        sites = {
-            place: [site for site in self._ledger.sites if site.place == place and name in (None, site.name)]
-            for place in places
-        }
+        """Audit each host's deployment folder or, with `name`, that release name's part of it.
+
+        What is still live in a folder that `deploy_to` named earlier is audited too.
+        """
+        own = [site for site in self._sites.of(target, name) if not hosts or site.place.host in hosts]
+        has_only_former = own and not self._project.targets[target].deploy_to
+        places = [] if has_only_former else places_of(self._project, target, hosts)
+        sites: dict[Place, list[Site]] = {place: [] for place in places}
+        for site in own:
+            sites.setdefault(site.place, []).append(site)
 
         def survey(place: Place) -> _Survey | Finding:
-            live = (f"{self._path(site)}/{CURRENT}" for site in sites[place])
-            return self._survey(target, place, [place.path(self._project, name or ""), *live], sites[place])
+            whole = [place.path(self._project, name or "")] if place in places else []
+            each = (
+                path for site in sites[place] for path in (self._path(site), site.live_path(self._project))
+            )
+            return self._survey(target, place, [*whole, *each], sites[place])
 
         with ThreadPoolExecutor(HOSTS_AT_ONCE) as pool:
-            surveys = list(pool.map(survey, places))
+            surveys = list(pool.map(survey, sites))
         findings: list[Finding] = []
-        for each in surveys:
-            findings += [each] if isinstance(each, Finding) else self._judge(each, sites[each.place], target)
+        for place, found in zip(sites, surveys, strict=True):
+            if isinstance(found, Finding):
+                findings.append(found)
+                for site in sites[place]:
+                    self.latest.put(site, [found])
+            else:
+                findings += self._findings(found, sites[place], target)
         return findings
 
     def _survey(
@@ -99,7 +114,7 @@ class Audit:
 
     def _named(self, survey: _Survey, sites: Sequence[Site], target: str | None) -> list[Finding]:
         """Audit paths that the user named. An absent one is an error, unless something was deployed there."""
-        findings, inventory = list(self._judge(survey, sites, target)), survey.inventory
+        findings, inventory = self._findings(survey, sites, target), survey.inventory
         expected = [
             f"{folder}/{name}"
             for folder, each in self._expectations(inventory, sites).items()
@@ -111,7 +126,33 @@ class Audit:
                 raise InputError(f"There is no file or folder {path}{where}, and nothing was deployed there.")
         return findings
 
-    def _judge(self, survey: _Survey, sites: Sequence[Site], target: str | None) -> Iterator[Finding]:
+    def _findings(self, survey: _Survey, sites: Sequence[Site], target: str | None) -> list[Finding]:
+        """Judge the files, and keep the verdicts of each site that was wholly looked at."""
+        inventory = survey.inventory
+        left = {self._path(site): why for site in sites if (why := self._sites.left_behind(site))}
+        # Deleting what was left behind retires it, so it is not missed.
+        expected = [
+            site
+            for site in sites
+            if self._path(site) not in left or site.live_path(self._project) not in inventory.absent
+        ]
+        found = dict(self._judge(survey, expected, target))
+        for site in sites:
+            path, live = self._path(site), inventory.sites[self._path(site)].folder
+            folders = (f"{live}/", f"{inventory.roots.get(path, live)}/")
+            own = [real for real in found if real.startswith(folders)]
+            for real in own if path in left else ():
+                found[real] = found[real].made_stale(
+                    f"{left[path]}; delete {path} once nothing loads from it"
+                )
+            if inventory.covers(live):
+                self.latest.put(site, [found[real] for real in own])
+        return list(found.values())
+
+    def _judge(
+        self, survey: _Survey, sites: Sequence[Site], target: str | None
+    ) -> Iterator[tuple[str, Finding]]:
+        """Each file's real path, and its finding."""
         inventory, host = survey.inventory, survey.place.host
         expectations = self._expectations(inventory, sites)
         for real, file in inventory.files.items():
@@ -124,13 +165,12 @@ class Audit:
             else:
                 is_listed = bool(release) or file.is_engine
             if is_listed:
-                yield self._examiner.examine(
-                    file, Location(host, own, survey.device or self._last_seen(own), release)
-                )
+                location = Location(host, own, survey.device or self._last_seen(own), release)
+                yield real, self._examiner.examine(file, location)
         for folder, expected in expectations.items():
             for name in expected.release.files:
-                if f"{folder}/{name}" not in inventory.files and inventory.covers(f"{folder}/{name}"):
-                    yield self._examiner.missing(f"{expected.shown}/{name}", host, expected.release)
+                if (real := f"{folder}/{name}") not in inventory.files and inventory.covers(real):
+                    yield real, self._examiner.missing(f"{expected.shown}/{name}", host, expected.release)
 
     def _expectations(self, inventory: Inventory, sites: Sequence[Site]) -> dict[str, _Expected]:
         """The release that each real folder should hold: by the ledger, or else by its own release.json."""
@@ -145,7 +185,7 @@ class Audit:
             )
             if looked and (release := site.expected(live.release)):
                 target = site.entries[-1].target
-                shown = f"{self._path(site)}/{CURRENT}"
+                shown = site.live_path(self._project)
                 known = target if target in self._project.targets else None
                 try:
                     found[live.folder] = _Expected(self._ledger.release(release), shown, known)
@@ -158,4 +198,4 @@ class Audit:
         return known.device.fingerprint if known else None
 
     def _path(self, site: Site) -> str:
-        return site.place.path(self._project, site.name)
+        return site.path(self._project)

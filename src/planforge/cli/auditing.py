@@ -8,6 +8,7 @@ import typer
 
 from planforge.cli.flags import AsJson, Hosts, ProjectPath, Target
 from planforge.cli.terminal import Terminal, complain, print_json, say, say_lines
+from planforge.cli.ui import has_ui, show_in_dagster
 from planforge.planning.planner import Planner
 from planforge.project.loader import load_project
 from planforge.releases.catalogue import Place, choose_target
@@ -115,10 +116,13 @@ def revoke(
     """
     from planforge.audit.tracing import Tracer
 
-    tracer = Tracer(Store(load_project(project).store))
+    loaded = load_project(project)
+    tracer = Tracer(Store(loaded.store))
     digests = tracer.digests(reference)
     for digest in digests:
         tracer.revoke(digest, reason)
+    if has_ui(loaded):
+        show_in_dagster(loaded, engines=True)
     traces = list(map(tracer.trace, digests))
     if as_json:
         print_json({"files": traces, "problems": sorted(tracer.problems)})
@@ -154,6 +158,8 @@ def _by_store(
         else:
             findings = job.files(paths, target and choose_target(planner.project, target))
     planner.sources.save()
+    if job.latest.changed and has_ui(planner.project):
+        show_in_dagster(planner.project)
     return findings, job.problems
 
 

@@ -1,6 +1,7 @@
 """`release`, `history`, `deploy`, `rollback`, `export` and `keygen`."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,11 +10,13 @@ import typer
 
 from planforge.cli import auditing
 from planforge.cli.flags import AsJson, Hosts, ProjectPath, Target
-from planforge.cli.terminal import Terminal, complain, print_json, print_table, say
+from planforge.cli.terminal import Terminal, print_json, print_table, say
+from planforge.cli.ui import show_in_dagster
 from planforge.planning.planner import Planner
 from planforge.project.loader import load_project
 from planforge.releases.catalogue import Place, choose_target, places_of
 from planforge.releases.export import formats
+from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.files import expanded
 
 if TYPE_CHECKING:
@@ -46,7 +49,8 @@ def release(name: Name, project: ProjectPath = None, target: Target = None, as_j
         print_json(made)
     else:
         _print_release(made)
-    _show_in_dagster(planner, name, target, made)
+    planner.sources.save()
+    show_in_dagster(planner.project)
 
 
 def history(name: Name, project: ProjectPath = None, target: Target = None, as_json: AsJson = False) -> None:
@@ -119,8 +123,7 @@ def deploy(
     else:
         _print_release(made)
         _print_deliveries(deliveries)
-    _show_in_dagster(planner, made.name, target, None if "@" in reference else made, deliveries)
-    _finish(deliveries)
+    _finish(planner, made.name, target, deliveries)
 
 
 def rollback(
@@ -146,8 +149,7 @@ def rollback(
         print_json({"hosts": deliveries})
     else:
         _print_deliveries(deliveries)
-    _show_in_dagster(planner, name, target, None, deliveries)
-    _finish(deliveries)
+    _finish(planner, name, target, deliveries)
 
 
 def export(
@@ -219,21 +221,14 @@ def _print_deliveries(deliveries: Sequence["Delivery"]) -> None:
     print_table(("host", "path", "result", "live", "was"), rows)
 
 
-def _finish(deliveries: Sequence["Delivery"]) -> None:
-    auditing.finish([f"{each.host or each.path}: {each.reason}" for each in deliveries if each.failed])
+def _finish(planner: Planner, name: str, target: str, deliveries: Sequence["Delivery"]) -> None:
+    """Audit the hosts that were switched, so that the UI's check is of what is live now."""
+    from planforge.audit.scan import Audit
 
-
-def _show_in_dagster(
-    planner: Planner, name: str, target: str, made: "Release | None", deliveries: Sequence["Delivery"] = ()
-) -> None:
-    """Record the release and deployment for the UI. The store has them, so a failure only warns."""
+    if switched := [each for each in deliveries if each.switched]:
+        with suppress(PlanforgeError):  # the check then says that it was not audited
+            Audit(planner).target(target, [each.host for each in switched if each.host], name)
     planner.sources.save()
-    switched = any(each.switched for each in deliveries)
-    if not (switched or (made and not deliveries)):
-        return
-    try:
-        from planforge.assets.shipping import report
-
-        report(planner.store, name, target, made, deliveries if switched else ())
-    except Exception as error:
-        complain(f"warning: this will not show in `planforge ui`: {error}")
+    if any(each.result != "unchanged" for each in deliveries):
+        show_in_dagster(planner.project)
+    auditing.finish([f"{each.host or each.path}: {each.reason}" for each in deliveries if each.failed])

@@ -14,7 +14,7 @@ from planforge.planning.planner import Planner
 from planforge.planning.watcher import NOBODY, Failure, TransientError, Watcher
 from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.progress import Reporter
-from planforge.steps.core.context import StepContext
+from planforge.steps.core.context import DeviceAccess, StepContext
 from planforge.steps.core.step import Step
 from planforge.store.manifest import CANDIDATE, Manifest, Slot, timestamp
 
@@ -22,9 +22,16 @@ _LIBRARIES = ("numpy", "onnx", "onnx-ir", "onnxruntime", "opencv-python-headless
 
 
 class Runner:
-    """Runs each step at most once. `run` is the Dagster run's ID, which the manifests record."""
+    """Runs each step once, unless it is forced later. The manifests record `run`, the Dagster run's ID."""
 
-    def __init__(self, planner: Planner, watcher: Watcher = NOBODY, run: str | None = None) -> None:
+    def __init__(
+        self,
+        planner: Planner,
+        watcher: Watcher = NOBODY,
+        run: str | None = None,
+        gpu: DeviceAccess | None = None,
+    ) -> None:
+        self._gpu = gpu or planner.devices
         self._planner = planner
         self._store = planner.store
         self._watcher = watcher
@@ -40,7 +47,7 @@ class Runner:
         """
         if step.slot in self._errors:
             raise self._errors[step.slot]
-        if step.slot not in self._results:
+        if step.slot not in self._results or self._results[step.slot].created < newer_than:
             parents = {role: self.ensure(need) for role, need in step.needs.items()}
             key = step.key(parents)
             try:
@@ -52,6 +59,10 @@ class Runner:
                 self._watcher.failed(step.slot, Failure.of(error))
                 raise
         return self._results[step.slot]
+
+    def result_of(self, step: Step) -> Manifest | None:
+        """What `ensure` has made or reused for a step."""
+        return self._results.get(step.slot)
 
     def ensure_from(self, step: Step, parents: Mapping[str, Manifest]) -> Manifest:
         """The same, for a step whose parents are earlier results. It is no part of any build."""
@@ -90,7 +101,15 @@ class Runner:
 
         devices, is_revoked = self._planner.devices, self._planner.revocations.spoil
         return StepContext(
-            step.slot.target, parents, self._store, devices, scratch, reporter, run_candidate, is_revoked
+            step.slot.target,
+            parents,
+            self._store,
+            devices,
+            self._gpu,
+            scratch,
+            reporter,
+            run_candidate,
+            is_revoked,
         )
 
     def _commit(self, step: Step, key: str, context: StepContext) -> Manifest:

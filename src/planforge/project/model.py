@@ -269,9 +269,20 @@ def _named_precisions(variants: Any) -> Any:
     }
 
 
+def _asset_path(path: str) -> str:
+    if not all(part and part == part.strip() for part in path.split("/")):
+        raise ValueError(f"{path!r} is no asset key; write its parts with slashes, as in training/detector")
+    return path
+
+
+AssetPath = Annotated[str, AfterValidator(_asset_path)]
+
+
 class Model(Budget, Shapes):
     onnx: LocalPath
     """The model. Its external data lies beside it."""
+    upstream: Annotated[tuple[AssetPath, ...], OneOrMore] = ()
+    """The Dagster assets that the ONNX file comes from, as in `training/detector`."""
     task: Annotated[TaskSettings, short_for("type", TaskSettings)] | None = None
     """What it is for. Its engines are then judged by that task's metric, and not by decibels."""
     targets: Annotated[tuple[TargetName, ...], Field(min_length=1), OneOrMore] | None = None

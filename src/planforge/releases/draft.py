@@ -88,7 +88,8 @@ def _objections(
     planner: Planner, status: EngineStatus, settings: ReleaseSettings, last: Member | None
 ) -> list[str]:
     if not (accuracy := status.accuracy):
-        return [f"it is {_STATES[status.state]} ({'; '.join(status.reasons)}); see `planforge build`"]
+        remedy = "" if status.failure else "; build it first"
+        return [f"it is {_STATES[status.state]} ({'; '.join(status.reasons)}){remedy}"]
     target, latency = status.spec.target, _latency(status)
     is_same = last and _manifests(status).items() <= last.manifests.items()
     return [

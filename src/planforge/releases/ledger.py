@@ -4,8 +4,10 @@ from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Literal
 
+from planforge.project.schema import Project
 from planforge.releases.catalogue import Place
 from planforge.releases.release import Release
+from planforge.runtime.deploy.deployment import CURRENT
 from planforge.runtime.errors import InputError
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.documents import typed
@@ -71,6 +73,12 @@ class Site:
     @property
     def is_held(self) -> bool:
         return any(entry.holds for entry in (self.last, self.pending) if entry)
+
+    def path(self, project: Project) -> str:
+        return self.place.path(project, self.name)
+
+    def live_path(self, project: Project) -> str:
+        return self.place.path(project, self.name, CURRENT)
 
     def expected(self, found: str | None) -> str | None:
         """The release that should be live. `found`, from the host, settles an interrupted switch."""

@@ -2,8 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import takewhile
@@ -11,11 +10,9 @@ from itertools import takewhile
 from planforge.planning.planner import Planner
 from planforge.planning.status import EngineStatus, engine_statuses
 from planforge.project.specs import engine_specs
-from planforge.releases.catalogue import places_of, release_targets, releases_of
-from planforge.releases.draft import draft
+from planforge.releases.catalogue import release_targets, releases_of
+from planforge.releases.deploy.holdups import Prospect
 from planforge.releases.ledger import Ledger, Site
-from planforge.releases.live import RescoreDue
-from planforge.runtime.errors import PlanforgeError
 from planforge.scheduling.retries import Attempt, RunHistory, ScheduledTask, next_try, recent_failures
 from planforge.scheduling.settling import Settling
 from planforge.sources.devices import Devices
@@ -183,27 +180,27 @@ class DueDeployment:
     """Its inputs change with each ledger entry, so its attempts are the runs that died before writing one."""
 
 
-def due_deployments(planner: Planner, now: float) -> Iterator[DueDeployment]:
-    """The releases that `auto_deploy` should deploy, judged from the store without contacting any host."""
+def due_deployments(
+    planner: Planner, now: float, left: list[str] | None = None, targets: Collection[str] | None = None
+) -> Iterator[DueDeployment]:
+    """The releases that `auto_deploy` should deploy. Why it holds others back is added to `left`."""
     project, ledger = planner.project, Ledger(planner.store)
     for name, settings in releases_of(project).items():
         for target in release_targets(project, settings):
-            if not project.targets[target].auto_deploy:
+            if not project.targets[target].auto_deploy or (targets is not None and target not in targets):
                 continue
-            with suppress(PlanforgeError):  # not built yet, or stopped by a gate
-                try:
-                    release = draft(planner, ledger, name, target).release.id
-                except RescoreDue as due:  # the run does that, and then meets the gate
-                    release = due.key
-                sites = [ledger.site(place, name) for place in places_of(project, target)]
-                if any(_is_due(site, release, now) for site in sites):
-                    inputs = digest_of([release, [(site.place, len(site.entries)) for site in sites]])
-                    yield DueDeployment(name, target, ScheduledTask(f"deployment of {name}", target, inputs))
+            prospect = Prospect.of(planner, ledger, name, target)
+            release, sites = prospect.release, prospect.sites
+            if release and any(_is_due(site, release, now) for site in prospect.behind):
+                inputs = digest_of([release, [(site.place, len(site.entries)) for site in sites]])
+                yield DueDeployment(name, target, ScheduledTask(f"deployment of {name}", target, inputs))
+            elif left is not None:
+                left += (f"{name} is not deployed to {target}: {why}" for why in prospect.holdups)
 
 
 def _is_due(site: Site, release: str, now: float) -> bool:
     """A host's attempts come from the ledger, since one run may reach some hosts and miss others."""
-    if site.is_held or (site.live == release and not site.pending):
+    if site.is_held:
         return False
     latest = takewhile(lambda each: each.release == release and each is not site.last, reversed(site.entries))
     failures = []

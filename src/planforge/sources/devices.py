@@ -4,9 +4,12 @@ import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
 
 from planforge.project.schema import Project
 from planforge.runtime.errors import InputError, PlanforgeError
+from planforge.runtime.messages import Request
 from planforge.runtime.progress import SILENT, Reporter
 from planforge.sources.plugins import files_on_target
 from planforge.store.store import Store
@@ -14,6 +17,8 @@ from planforge.targets.devices import KnownDevice, last_known, observe
 from planforge.targets.worker import Worker
 
 SERVES_VARIABLE = "PLANFORGE_SERVES"
+
+Reply = TypeVar("Reply")
 
 
 class NeverReachedError(PlanforgeError):
@@ -30,6 +35,9 @@ class Devices:
 
     def worker(self, target: str, reporter: Reporter = SILENT) -> Worker:
         return Worker(target, self._project.targets[target], reporter)
+
+    def call(self, target: str, request: Request[Reply], out: Path, reporter: Reporter) -> Reply:
+        return self.worker(target, reporter).call(request, out)
 
     def last_known(self, target: str) -> KnownDevice | None:
         """The device as it was last probed, from the store. This never contacts it."""

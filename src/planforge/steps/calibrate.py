@@ -43,6 +43,10 @@ class CalibrateStep(Step):
             return Slot(cls.kind, model.name, variant, StatisticsStep.slot_for(model, None, target).target)
         return Slot(cls.kind, model.name, None, target if model.calibrates_on_target else None)
 
+    @classmethod
+    def asset_key(cls, slot: Slot) -> AssetKey | None:
+        return (slot.model, *filter(None, [slot.variant]), cls.kind)
+
     @property
     def exists(self) -> bool:
         return self.model.section.calibration is not None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from planforge.runtime.messages import Graph, Request
 from planforge.runtime.progress import Reporter
@@ -15,12 +15,19 @@ from planforge.store.store import Store
 Reply = TypeVar("Reply")
 
 
+class DeviceAccess(Protocol):
+    """What builds, runs and times engines: `Devices` or, in a Dagster run, the resource `gpu`."""
+
+    def call(self, target: str, request: Request[Reply], out: Path, reporter: Reporter) -> Reply: ...
+
+
 @dataclass(frozen=True)
 class StepContext:
     target: str | None
     parents: Mapping[str, Manifest]
     store: Store
     devices: Devices
+    gpu: DeviceAccess
     scratch: Path
     reporter: Reporter
     run_candidate: Callable[[str], Manifest]
@@ -31,7 +38,7 @@ class StepContext:
         """Ask the target's worker. The files of each reply get a folder of their own."""
         assert self.target, "only a step with a target has a worker"
         out = self.folder(f"reply-{len(list(self.scratch.iterdir()))}")
-        return self.devices.worker(self.target, self.reporter).call(request, out)
+        return self.gpu.call(self.target, request, out, self.reporter)
 
     def folder(self, name: str) -> Path:
         (self.scratch / name).mkdir(exist_ok=True)

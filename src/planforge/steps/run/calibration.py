@@ -1,6 +1,7 @@
 """Statistics, and the three ways to a calibration cache: chosen from them, imported, or TensorRT's own."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from planforge.calibration.cache import DEFAULT_TENSORRT, CalibrationCache, algorithm_for
@@ -93,10 +94,8 @@ def _gpu(context: StepContext, step: StatisticsStep) -> GpuPass | None:
 
     def access(target: str) -> GpuPass:
         abilities = context.devices.require(target).device.abilities
-        call, options = (
-            context.devices.worker(target, context.reporter).call,
-            project.targets[target].builder_options(),
-        )
+        call = partial(context.gpu.call, target, reporter=context.reporter)
+        options = project.targets[target].builder_options()
         return GpuPass(target, call, config.profiles, abilities, options=options)
 
     if isinstance(config, TargetMeasuringConfig):

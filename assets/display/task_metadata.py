@@ -1,10 +1,10 @@
 """What the UI shows of a check and its task's metric. Figures are numbers, so that it plots them."""
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
-from planforge.reports.text import by_drop, one_line, printable
+from planforge.assets.display.markdown import literal
+from planforge.reports.text import by_drop, printable
 from planforge.steps.accuracy import AccuracyFacts, AccuracyStep, TaskFacts
 from planforge.steps.core.records import CheckFacts
 from planforge.steps.core.step import Asset, Step
@@ -12,7 +12,6 @@ from planforge.store.manifest import Manifest
 from planforge.tasks.metric import ClassScore
 
 _CLASSES_SHOWN = 15  # the plots come below them
-_MARKDOWN = re.compile(r"[\\`*\[<&~$|@]|\b_|://|www\.|:[\w+-]+:|^(?!\w)|^\d+[.)] ")
 
 
 def check_description(step: Step, asset: Asset) -> str:
@@ -25,12 +24,12 @@ def result_description(check: Manifest) -> str | None:
     facts = AccuracyFacts.of(check) if check.slot.kind == AccuracyStep.kind else None
     if not (facts and (task := facts.task)):
         failures = "; ".join(CheckFacts.of(check).failures)
-        return _literal(failures) if failures else None
+        return literal(failures) if failures else None
     return "\n".join(
         [
             f"**{task.headline}**: {task.evidence}\n",
-            *(f"- Failed: {_literal(failure)}" for failure in facts.failures),
-            *(f"- Note: {_literal(note)}" for note in facts.notes),
+            *(f"- Failed: {literal(failure)}" for failure in facts.failures),
+            *(f"- Note: {literal(note)}" for note in facts.notes),
         ]
     )
 
@@ -64,13 +63,6 @@ def class_rows(classes: Iterable[ClassScore]) -> list[dict[str, Any]]:
         }
         for each in by_drop(classes)[:_CLASSES_SHOWN]
     ]
-
-
-def _literal(text: str) -> str:
-    """A message may quote users' names. Only a code span stops all of Markdown, links and emoji included."""
-    text = one_line(text)
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {text} {fence}" if _MARKDOWN.search(text) else text
 
 
 def _points(share: float) -> float:

@@ -1,23 +1,23 @@
-"""Steps' results and errors, as Dagster shows them."""
+"""Steps' results, as Dagster shows them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import dagster as dg
 
-from planforge.assets.keys import key_of
-from planforge.assets.task_metadata import class_rows, task_figures
-from planforge.resources.store import Context, StoreResource
-from planforge.runtime.errors import PlanforgeError
+from planforge.assets.display.task_metadata import class_rows, task_figures
+from planforge.lineage.ancestry import Ancestry
+from planforge.lineage.summary import summarise
+from planforge.reports.text import size
 from planforge.runtime.messages import TensorSpec
+from planforge.sources.files import contents_digest
 from planforge.steps.accuracy import AccuracyFacts, AccuracyStep, verdict_of
 from planforge.steps.benchmark import BenchmarkFacts, BenchmarkStep
+from planforge.steps.calibrate import CalibrateStep
 from planforge.steps.convert import ConvertStep, summary_of
-from planforge.steps.core.step import Step
 from planforge.steps.engine import EngineConfig, EngineFacts, EngineStep
 from planforge.steps.registry import STEPS
-from planforge.store.documents import digest_of, plain
+from planforge.store.documents import plain
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
@@ -61,7 +61,32 @@ def _file(store: Store, digest: str | None) -> Metadata:
     if digest is None:
         return {}
     path = store.objects.path(digest)
-    return {"path": dg.MetadataValue.path(path), "sha256": digest, "bytes": path.stat().st_size}
+    return {"path": dg.MetadataValue.path(path), "sha256": digest, **sized(path.stat().st_size)}
+
+
+def sized(count: int) -> Metadata:
+    """One to read, and one for the UI to plot."""
+    return {"size": size(count), "bytes": count}
+
+
+def origin(store: Store, engine: Manifest) -> Metadata:
+    """What an engine was itself made from. The graph around it shows only each asset's latest."""
+    ancestry = Ancestry(store)
+    known = summarise(ancestry, engine, ())
+    calibration, device = known["calibration"], known["device"]
+    line = ancestry.line(engine)
+    read = (step.datasets.get("calibration") for step in line)
+    caches = (step.outputs[step.slot.kind] for step in line if step.slot.kind == CalibrateStep.kind)
+    listing = next((store.records.get(record) for record in read if record), None)
+    return {
+        "from ONNX": known["onnx"],
+        "from dataset": listing
+        and f"{contents_digest(listing)} ({len(listing['samples'])} of {listing['dataset']})",
+        "from cache": next(caches, None),
+        "cache as written for the target": calibration and calibration["cache"],
+        "TensorRT": known["tensorrt"],
+        "device": device.get("jetson") or device.get("gpu") or "no GPU",
+    }
 
 
 def _graph(store: Store, manifest: Manifest) -> Metadata:
@@ -73,6 +98,7 @@ def _graph(store: Store, manifest: Manifest) -> Metadata:
 def _engine(store: Store, manifest: Manifest) -> Metadata:
     facts = EngineFacts.of(manifest)
     return {
+        **origin(store, manifest),
         "runtime": EngineConfig.of(manifest).device.version,
         "compute": _shares(facts.shares),
         "inputs": tensors(facts.inputs),
@@ -118,40 +144,4 @@ def _shares(shares: Mapping[str, float]) -> str | None:
 
 
 def _shape(sizes: Iterable[int | str | None]) -> str:
-    return "x".join("?" if size is None else str(size) for size in sizes)
-
-
-@contextmanager
-def plain_failures() -> Iterator[None]:
-    """Fail with the message alone where it already says what to do."""
-    try:
-        yield
-    except PlanforgeError as error:
-        raise dg.Failure(str(error), allow_retries=False) from None
-
-
-def data_version(manifest: Manifest) -> dg.DataVersion:
-    return dg.DataVersion(digest_of(manifest.outputs) if manifest.outputs else manifest.id)
-
-
-def materialization(
-    key: dg.AssetKey, target: str | None, version: str, metadata: Metadata
-) -> dg.AssetMaterialization:
-    """An event for an asset that was made outside its own op."""
-    tags = {"dagster/data_version": version}
-    return dg.AssetMaterialization(key, metadata=metadata, partition=target, tags=tags)
-
-
-def ensure(context: Context, store: StoreResource, step: Step) -> Manifest:
-    """Make a step. If that made a stale asset upstream which was not selected, say so too."""
-    try:
-        return store.ensure(context, step)
-    finally:
-        made = store.log(context).unreported
-        made.pop(step.slot, None)
-        while made:
-            slot, manifest = made.popitem()
-            if key := key_of(slot):
-                metadata = metadata_of(store.project.planner.store, manifest)
-                event = materialization(key, slot.target, data_version(manifest).value, metadata)
-                context.op_execution_context.log_event(event)
+    return "x".join("?" if each is None else str(each) for each in sizes)

@@ -1,0 +1,1 @@
+"""The schedule and the sensors, and what they know of past runs."""

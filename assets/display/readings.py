@@ -1,0 +1,194 @@
+"""What each check should say of each target, by what the store holds now."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import dagster as dg
+
+from planforge.assets.display.markdown import literal, paragraphs
+from planforge.assets.display.metadata import Metadata, metadata_of, table
+from planforge.assets.display.task_metadata import result_description
+from planforge.audit.findings import FAILING
+from planforge.audit.latest import FileVerdict, LatestAudits, revoked_files
+from planforge.planning.planner import Planner
+from planforge.planning.status import EngineStatus
+from planforge.releases.deploy.holdups import Prospect
+from planforge.releases.ledger import Ledger
+from planforge.releases.sites import Sites
+from planforge.steps.accuracy import AccuracyFacts, AccuracyStep
+from planforge.steps.core.records import CheckFacts
+from planforge.steps.core.step import Step
+from planforge.steps.engine import EngineStep
+from planforge.store.manifest import Manifest
+from planforge.store.store import Store
+
+FRESH, AUDIT = "fresh", "audit"
+
+Grade = Literal["passed", "warning", "failed"]
+_BEST_FIRST: tuple[Grade, ...] = ("passed", "warning", "failed")
+_AFTER_A_MISS = (
+    "It will not be released. Calibrate on more samples like those that it will see, use a wider precision, "
+    "or loosen the gate under `accuracy` in the project file. Then materialise the engine."
+)
+_AFTER_AN_AUDIT = {
+    "unreachable": "Bring the host back, and execute this check again.",
+    "revoked": "Materialise the deployment to replace what is revoked, or roll back.",
+    "incompatible": "Materialise the deployment, to build for the device as it is now.",
+    "unknown": "Delete what this store did not build, or restore the store's records.",
+    "modified": "Find out who changed the file. Materialising the deployment restores it.",
+    "missing": "Materialising the deployment restores what is missing.",
+}
+
+
+@dataclass(frozen=True)
+class Reading:
+    target: str
+    grade: Grade
+    summary: str
+    description: str | None = None
+    """Markdown. Default: the summary."""
+    metadata: Metadata = field(default_factory=dict)
+    is_vacuous: bool = False
+    """There is nothing to check yet, so it is shown only in place of an earlier result."""
+    observed: Metadata = field(default_factory=dict)
+    """For the asset's own page."""
+
+    def evaluation(self, check: dg.AssetCheckKey, whole: bool = False) -> dg.AssetCheckEvaluation:
+        """For its target or, if `whole`, for no partition."""
+        return dg.AssetCheckEvaluation(
+            check.asset_key,
+            check.name,
+            passed=self.grade == "passed",
+            metadata=self.metadata,
+            severity=dg.AssetCheckSeverity.WARN if self.grade == "warning" else dg.AssetCheckSeverity.ERROR,
+            description=self.description or paragraphs(self.summary),
+            partition=None if whole else self.target,
+        )
+
+    def observations(self, check: dg.AssetCheckKey) -> list[dg.AssetObservation]:
+        return [dg.AssetObservation(check.asset_key, None, self.observed, self.target)] * bool(self.observed)
+
+
+def worst_last(readings: Iterable[Reading]) -> list[Reading]:
+    """A check's Overview shows only its latest result, so that must be the worst, and tell of the others."""
+    own = list(readings)
+    if len(own) > 1:
+        targets = table(
+            [{"target": each.target, "check": each.grade, "because": each.summary} for each in own]
+        )
+        own = [
+            replace(
+                each,
+                description=f"On {literal(each.target)}: {each.description or paragraphs(each.summary)}",
+                metadata={"all targets": targets, **each.metadata},
+            )
+            for each in own
+        ]
+    return sorted(own, key=lambda each: (not each.is_vacuous, _BEST_FIRST.index(each.grade)))
+
+
+def freshness(status: EngineStatus) -> Reading:
+    target, why = status.spec.target, "; ".join(status.reasons)
+    if status.state == "fresh":
+        unanswered = f" The device did not answer when last asked: {status.outage}" if status.outage else ""
+        return Reading(target, "passed", f"It is made from today's inputs.{unanswered}")
+    if status.state == "failed":
+        return Reading(target, "failed", f"It fails to build: {why}")
+    told = f"It is stale: {why}." if status.state == "stale" else "It is not built yet."
+    return Reading(target, "warning", f"{told} Materialise it to bring it up to date.")
+
+
+def verdict(store: Store, status: EngineStatus, kind: type[Step]) -> Reading:
+    """Of a check in the registry, such as `accuracy`. A stale engine keeps the verdict that it had."""
+    target = status.spec.target
+    if check := status.current.get(kind) or _last_check(store, status, kind):
+        return _judged(store, target, check)
+    if status.engine is None:
+        return Reading(target, "warning", "There is no engine to check yet.", is_vacuous=True)
+    told = "; ".join(status.reasons) or "it has not been checked"
+    return Reading(
+        target, "warning", f"No verdict: {told}. Materialise the engine.", observed={kind.kind: "due"}
+    )
+
+
+def _last_check(store: Store, status: EngineStatus, kind: type[Step]) -> Manifest | None:
+    if EngineStep in status.current or status.engine is None:
+        return None
+    checks = filter(None, map(store.readable, store.findings(status.engine)))
+    own = (each for each in checks if each.slot[:3] == (kind.kind, status.spec.model, status.spec.variant))
+    return max(own, key=lambda each: each.created, default=None)
+
+
+def _judged(store: Store, target: str, check: Manifest) -> Reading:
+    facts = CheckFacts.of(check)
+    grade: Grade = "passed" if facts.verdict == "pass" else "failed" if facts.verdict else "warning"
+    summary, description = str(facts.verdict or "no verdict"), result_description(check)
+    if check.slot.kind == AccuracyStep.kind and facts.verdict:
+        accuracy = AccuracyFacts.of(check)
+        summary = f"{accuracy.outcome} ({accuracy.basis}, on {accuracy.data} data)"
+        if facts.verdict == "fail":
+            advice = [each for each in facts.warnings if each not in accuracy.notes]
+            description = "\n\n".join(filter(None, [description, paragraphs(*advice), _AFTER_A_MISS]))
+    summary = "; ".join([summary, *facts.failures])
+    return Reading(
+        target, grade, summary, description, metadata_of(store, check), observed={check.slot.kind: summary}
+    )
+
+
+def audit(planner: Planner, ledger: Ledger, sites: Sites, name: str, target: str) -> Reading:
+    """By each host's latest audit, and what was revoked or deployed since."""
+    latest, rows, unaudited = LatestAudits(planner.store), [], []
+    for site in sites.of(target, name):
+        found, host = latest.get(site), site.place.host or "here"
+        if found and not found.files:
+            continue
+        files: Sequence[FileVerdict] = found.files if found else ()
+        if not any(each.verdict == "revoked" for each in files):
+            files = [*revoked_files(planner, ledger, site), *files]
+        unaudited += [f"{host}: not audited since it was deployed"] * bool(site.live and not found)
+        rows += [
+            {
+                "host": host,
+                "file": each.path,
+                "verdict": each.verdict,
+                "reasons": "; ".join(each.reasons),
+                "audited": f"{found.time[:19]}Z" if found else "",
+            }
+            for each in files
+        ]
+    problems = list(filter(None, (ledger.snapshot.damage, planner.revocations.snapshot.damage)))
+    if not (rows or unaudited or problems):
+        return Reading(target, "passed", "nothing is deployed", is_vacuous=True)
+    grave = {row["verdict"] for row in rows}.intersection(FAILING)
+    told = [f"{row['host']}: {row['verdict']}" for row in rows if row["verdict"] != "current"]
+    metadata: Metadata = {"files": table(rows)} if rows else {}
+    if grave:
+        metadata["next step"] = " ".join(step for found, step in _AFTER_AN_AUDIT.items() if found in grave)
+    grade: Grade = "failed" if grave or problems else "warning" if unaudited else "passed"
+    summary = "; ".join(dict.fromkeys([*problems, *told, *unaudited])) or "every file is as it was deployed"
+    return Reading(target, grade, summary, metadata=metadata)
+
+
+def liveness(planner: Planner, ledger: Ledger, sites: Sites, name: str, target: str) -> Reading:
+    """Whether what is built is what is live."""
+    own, latest = sites.of(target, name), LatestAudits(planner.store)
+    left = [
+        f"{name}@{site.live} is still live in {site.place}, although {why}."
+        for site in own
+        if (why := sites.left_behind(site)) and not latest.is_empty(site)
+    ]
+    if all(map(sites.left_behind, own)):
+        return Reading(target, "warning", "\n".join(left) or "It is no longer deployed.", is_vacuous=not left)
+    prospect = Prospect.of(planner, ledger, name, target)
+    is_unused = not (planner.project.targets[target].auto_deploy or any(site.entries for site in own))
+    if holdups := prospect.holdups:
+        told = ["What is built is held back.", *holdups]
+    elif prospect.behind:
+        places = ", ".join(str(site.place) for site in prospect.behind)
+        told = [f"What is built is not live in {places}. Materialise this asset to deploy it."]
+    elif not left:
+        return Reading(target, "passed", f"What is built is live, as release {prospect.release}.")
+    else:
+        told = []
+    return Reading(target, "warning", "\n".join([*told, *left]), is_vacuous=is_unused)
