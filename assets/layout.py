@@ -36,6 +36,11 @@ def assets_of(step: Step) -> list[AssetKey]:
     return [parts, *((*parts[:-1], role) for role in step.asset.state)]
 
 
+def checks_of(step: Step) -> list[Step]:
+    kinds = (kind for kind in STEPS.values() if kind.asset and kind.asset.check_of is type(step))
+    return [kind.of(step.model, step.slot.variant, step.slot.target) for kind in kinds]
+
+
 def assets_to_select(step: Step) -> list[AssetKey]:
     """The assets that a run selects for a step to run."""
     if step.asset and step.asset.check_of:

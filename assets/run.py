@@ -9,7 +9,7 @@ import dagster as dg
 from planforge.assets.display import events
 from planforge.assets.display.events import Shown
 from planforge.assets.display.readings import Reading, worst_last
-from planforge.assets.layout import assets_of
+from planforge.assets.layout import assets_of, checks_of
 from planforge.assets.names import Namespace
 from planforge.planning.planner import Planner
 from planforge.resources.gpu import GpuResource
@@ -50,14 +50,14 @@ class AssetRun:
             for need in step.needs.values():
                 if need.shown_with is step:
                     runner.ensure(need, since)  # part of this asset, and so forced with it
-            return runner.ensure(step, since)
+            return self._ensure(step, since)
         finally:
             self._show_upstream(with_ancestors(step), but=step)
 
     def update(self, step: Step) -> Manifest:
         """Make a step of another asset if it is stale."""
         try:
-            return self.store.runner(self.context, self.gpu).ensure(step)
+            return self._ensure(step)
         finally:
             self._show_upstream(with_ancestors(step))
 
@@ -69,9 +69,19 @@ class AssetRun:
             if isinstance(self.context, dg.AssetExecutionContext):
                 refresh_provenance(self.context, [key])
 
+    def _ensure(self, step: Step, since: str = "") -> Manifest:
+        """With its checks, since an asset's page shows only what was known when it was materialised."""
+        runner = self.store.runner(self.context, self.gpu)
+        result = runner.ensure(step, since)
+        for check in checks_of(step):
+            with suppress(Exception):  # the runner raises it again, in the check's own op
+                runner.ensure(check)
+        return result
+
     def _show_upstream(self, steps: Sequence[Step], but: Step | None = None) -> None:
         """Each asset comes after those that it reads, or Dagster would take it for stale."""
         runner, reported = self.store.runner(self.context, self.gpu), self.log.reported
+        self.planner.reassess()
         for step in steps:
             for asset in step.source_assets():
                 if (place := (asset, step.slot.target if asset == DEVICE else None)) not in reported:
@@ -81,7 +91,7 @@ class AssetRun:
             result, assets = runner.result_of(step), assets_of(step)
             if result and assets and step is not but and (assets[0], step.slot.target) not in reported:
                 reported.add((assets[0], step.slot.target))
-                for shown in events.of_step(self.planner.store, step, result, self.id):
+                for shown in events.of_step(self.planner, step, result, self.id):
                     self.show(shown)
 
 
@@ -115,14 +125,11 @@ def check_op(
     def check(context: dg.AssetCheckExecutionContext) -> Iterator[Any]:
         with _plain_failures():
             found = worst_last(read(run := AssetRun(names, context)))
-        own = [each for each in found if run.target in (None, each.target)]
-        for reading in own:
-            yield from reading.observations(spec.key)
         # An `AssetCheckResult` would do the rest, but raises in a run with no partition.
         yield from (dg.Output(None, each) for each in context.op_execution_context.selected_output_names)
         if run.target is None:
             yield found[-1].evaluation(spec.key, whole=True)
-        yield from (reading.evaluation(spec.key) for reading in own)
+        yield from (reading.evaluation(spec.key) for reading in found if run.target in (None, reading.target))
 
     return check
 

@@ -27,7 +27,7 @@ from planforge.releases.ledger import Ledger
 from planforge.releases.publish import publish
 from planforge.releases.release import Release
 from planforge.releases.sites import Sites
-from planforge.resources.internals import PARTITION_TAG, AssetJob
+from planforge.resources.internals import BACKFILL_TAG, PARTITION_TAG, AssetJob
 from planforge.runtime.errors import PlanforgeError
 
 _CHECKS = {
@@ -177,8 +177,12 @@ def _build_what_is_stale(run: AssetRun, settings: ReleaseSettings, target: str) 
 
 def _skipped(run: AssetRun, asset: tuple[str, str], why: str) -> list[Shown]:
     run.log.reporter(asset[0]).log("warning", f"Skipped. {why}")
-    observation = dg.AssetObservation(run.names.key(*asset), None, {"skipped": why}, run.target)
-    run.context.op_execution_context.log_event(observation)
+    key = run.names.key(*asset)
+    # Dagster fails a backfill, which "Materialize all" may be, if a partition is left unmaterialised.
+    if BACKFILL_TAG in run.context.run.tags:
+        earlier = events.latest_record(run.context.instance, key, run.target)
+        return [Shown.unchanged(asset, run.target, earlier, {"skipped": why})]
+    run.context.op_execution_context.log_event(dg.AssetObservation(key, None, {"skipped": why}, run.target))
     return []
 
 

@@ -49,7 +49,7 @@ def _assets(names: Namespace, parts: AssetKey, asset: Asset, steps: Sequence[Ste
 
     def materialise(run: AssetRun) -> list[events.Shown]:
         step = _step(run, kind, slot, run.context.partition_key if slot.target else None)
-        return events.of_step(run.planner.store, step, run.make(step), run.id)
+        return events.of_step(run.planner, step, run.make(step), run.id)
 
     return asset_op(names, names.name(*parts), specs, materialise)
 

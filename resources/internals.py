@@ -20,6 +20,7 @@ from dagster._core.storage.event_log.sql_event_log import SqlEventLogStorage
 __all__ = ["AssetJob", "CheckRecord", "InstigatorState", "InstigatorTick", "LaunchRunContext"]
 
 PARTITION_TAG = "dagster/partition"
+BACKFILL_TAG = "dagster/backfill"
 DATA_VERSION_TAG = "dagster/data_version"
 
 

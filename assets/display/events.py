@@ -16,8 +16,9 @@ from planforge.assets.display.metadata import (
     state_metadata,
     table,
     tensors,
+    verdict_line,
 )
-from planforge.assets.layout import assets_of
+from planforge.assets.layout import assets_of, checks_of
 from planforge.assets.names import Namespace
 from planforge.lineage.ancestry import sample_title
 from planforge.planning.planner import Planner
@@ -43,6 +44,16 @@ class Shown:
     metadata: Metadata
     identity: Sequence[str] | None = None
     """The metadata that tells it from an earlier one with the same version. Default: all of it."""
+
+    @classmethod
+    def unchanged(
+        cls, asset: AssetKey, target: str | None, record: dg.EventLogRecord | None, remark: Metadata
+    ) -> "Shown":
+        """What a record shows, if there is one, under a remark."""
+        if not (record and (earlier := record.asset_materialization)):
+            return cls(asset, target, "none", remark)
+        version = (earlier.tags or {}).get(DATA_VERSION_TAG, "none")
+        return cls(asset, target, version, remark | dict(earlier.metadata) | remark)
 
     def result(self, names: Namespace) -> dg.MaterializeResult[None]:
         """For the asset's own op."""
@@ -148,13 +159,15 @@ def of_device(target: str, known: KnownDevice) -> Shown:
     return Shown(DEVICE, target, digest_of(found.fingerprint), metadata, ["power_mode"])
 
 
-def of_step(store: Store, step: Step, result: Manifest, run: str | None = None) -> list[Shown]:
-    """For each of a step's assets. `run` is the Dagster run that reports them."""
+def of_step(planner: Planner, step: Step, result: Manifest, run: str | None = None) -> list[Shown]:
+    """For each of a step's assets, led by its checks' verdicts. `run` is the run that reports them."""
     if not (assets := assets_of(step)):
         return []
-    version, target = digest_of(result.outputs) if result.outputs else result.id, step.slot.target
-    metadata = metadata_of(store, result) | ({"reused": result.run != run} if run else {})
-    return [Shown(assets[0], target, version, metadata, ["manifest"])] + [
+    store, target = planner.store, step.slot.target
+    version = digest_of(result.outputs) if result.outputs else result.id
+    verdicts = {check.kind: verdict_line(planner.status(check).result) for check in checks_of(step)}
+    metadata = verdicts | metadata_of(store, result) | ({"reused": result.run != run} if run else {})
+    return [Shown(assets[0], target, version, metadata, ["manifest", *verdicts])] + [
         Shown(own, target, result.state.get(own[-1], "none"), state_metadata(store, result, own[-1]), [])
         for own in assets[1:]
     ]

@@ -15,6 +15,7 @@ from planforge.steps.accuracy import AccuracyFacts, AccuracyStep, verdict_of
 from planforge.steps.benchmark import BenchmarkFacts, BenchmarkStep
 from planforge.steps.calibrate import CalibrateStep
 from planforge.steps.convert import ConvertStep, summary_of
+from planforge.steps.core.records import CheckFacts
 from planforge.steps.engine import EngineConfig, EngineFacts, EngineStep
 from planforge.steps.registry import STEPS
 from planforge.store.documents import plain
@@ -48,6 +49,17 @@ def metadata_of(store: Store, manifest: Manifest) -> Metadata:
         "manifest": manifest.id,
     }
     return {name: value for name, value in shown.items() if value is not None}
+
+
+def verdict_line(check: Manifest | None) -> str:
+    if check is None:
+        return "not checked yet"
+    facts = CheckFacts.of(check)
+    verdict: str = facts.verdict or "no verdict"
+    if check.slot.kind == AccuracyStep.kind and facts.verdict:
+        accuracy = AccuracyFacts.of(check)
+        verdict = f"{accuracy.outcome} ({accuracy.basis}, on {accuracy.data} data)".replace("_", "-")
+    return "; ".join([verdict, *facts.failures])
 
 
 def state_metadata(store: Store, manifest: Manifest, role: str) -> Metadata:

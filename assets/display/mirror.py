@@ -125,7 +125,7 @@ class Mirror:
             if verified.get(key) != state and not any(self._is_running(result.run) for result in results):
                 for step, result in zip(steps, results, strict=True):
                     with suppress(PlanforgeError):
-                        self._show(*events.of_step(self._planner.store, step, result))
+                        self._show(*events.of_step(self._planner, step, result))
                 verified[key] = state
 
     def _show(self, *wanted: Shown) -> None:
@@ -156,8 +156,6 @@ class Mirror:
             if self._is_under_way(record) or (record is None and reading.is_vacuous and reading is not worst):
                 continue
             if not _says(record, evaluation := reading.evaluation(key), event):
-                for observation in reading.observations(key):
-                    self._instance.report_runless_asset_event(observation)
                 report_check(self._instance, evaluation)
                 is_last = reading is worst
         latest = latest_checks(self._instance, [key]).get(key)

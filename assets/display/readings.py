@@ -7,7 +7,7 @@ from typing import Literal
 import dagster as dg
 
 from planforge.assets.display.markdown import literal, paragraphs
-from planforge.assets.display.metadata import Metadata, metadata_of, table
+from planforge.assets.display.metadata import Metadata, metadata_of, table, verdict_line
 from planforge.assets.display.task_metadata import result_description
 from planforge.audit.findings import FAILING
 from planforge.audit.latest import FileVerdict, LatestAudits, revoked_files
@@ -51,8 +51,6 @@ class Reading:
     metadata: Metadata = field(default_factory=dict)
     is_vacuous: bool = False
     """There is nothing to check yet, so it is shown only in place of an earlier result."""
-    observed: Metadata = field(default_factory=dict)
-    """For the asset's own page."""
 
     def evaluation(self, check: dg.AssetCheckKey, whole: bool = False) -> dg.AssetCheckEvaluation:
         """For its target or, if `whole`, for no partition."""
@@ -65,9 +63,6 @@ class Reading:
             description=self.description or paragraphs(self.summary),
             partition=None if whole else self.target,
         )
-
-    def observations(self, check: dg.AssetCheckKey) -> list[dg.AssetObservation]:
-        return [dg.AssetObservation(check.asset_key, None, self.observed, self.target)] * bool(self.observed)
 
 
 def worst_last(readings: Iterable[Reading]) -> list[Reading]:
@@ -107,9 +102,7 @@ def verdict(store: Store, status: EngineStatus, kind: type[Step]) -> Reading:
     if status.engine is None:
         return Reading(target, "warning", "There is no engine to check yet.", is_vacuous=True)
     told = "; ".join(status.reasons) or "it has not been checked"
-    return Reading(
-        target, "warning", f"No verdict: {told}. Materialise the engine.", observed={kind.kind: "due"}
-    )
+    return Reading(target, "warning", f"No verdict: {told}. Materialise the engine.")
 
 
 def _last_check(store: Store, status: EngineStatus, kind: type[Step]) -> Manifest | None:
@@ -123,17 +116,11 @@ def _last_check(store: Store, status: EngineStatus, kind: type[Step]) -> Manifes
 def _judged(store: Store, target: str, check: Manifest) -> Reading:
     facts = CheckFacts.of(check)
     grade: Grade = "passed" if facts.verdict == "pass" else "failed" if facts.verdict else "warning"
-    summary, description = str(facts.verdict or "no verdict"), result_description(check)
-    if check.slot.kind == AccuracyStep.kind and facts.verdict:
-        accuracy = AccuracyFacts.of(check)
-        summary = f"{accuracy.outcome} ({accuracy.basis}, on {accuracy.data} data)"
-        if facts.verdict == "fail":
-            advice = [each for each in facts.warnings if each not in accuracy.notes]
-            description = "\n\n".join(filter(None, [description, paragraphs(*advice), _AFTER_A_MISS]))
-    summary = "; ".join([summary, *facts.failures])
-    return Reading(
-        target, grade, summary, description, metadata_of(store, check), observed={check.slot.kind: summary}
-    )
+    description = result_description(check)
+    if check.slot.kind == AccuracyStep.kind and facts.verdict == "fail":
+        advice = [each for each in facts.warnings if each not in AccuracyFacts.of(check).notes]
+        description = "\n\n".join(filter(None, [description, paragraphs(*advice), _AFTER_A_MISS]))
+    return Reading(target, grade, verdict_line(check), description, metadata_of(store, check))
 
 
 def audit(planner: Planner, ledger: Ledger, sites: Sites, name: str, target: str) -> Reading:

@@ -21,6 +21,8 @@ def test_a_release_with_nothing_to_ship_and_nowhere_to_ship_it_skips_with_the_re
     assert ui.materialise(RELEASE).success
     assert latest_record(ui.instance, key(RELEASE), "desktop") is None
     assert "accept_simulated" in ui.observed(RELEASE, "desktop")["skipped"]
+    assert ui.materialise(RELEASE, tags={"dagster/backfill": "all"}).success
+    assert list(ui.page(RELEASE, "desktop")) == ["skipped"]
 
 
 def test_execute_all_checks_every_target(ui):

@@ -123,8 +123,8 @@ def test_one_targets_miss_stays_on_the_overview_with_a_next_step(ui):
     assert (overview.passed, overview.partition) == (False, "laptop")
     assert "loosen the gate" in overview.description
     assert [row["check"] for row in rows(overview.metadata["all targets"].value)] == ["passed", "failed"]
-    assert ui.observed(ENGINE, "laptop")["accuracy"].startswith("fail")
-    assert ui.observed(ENGINE, "desktop")["accuracy"].startswith("pass")
+    assert ui.page(ENGINE, "laptop")["accuracy"].startswith("fail")
+    assert ui.page(ENGINE, "desktop")["accuracy"].startswith("pass")
 
 
 def test_a_tampered_engine_shows_through_later_runs_and_a_refused_deployment(ui):
