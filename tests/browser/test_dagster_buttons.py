@@ -23,7 +23,8 @@ class User:
         self.page.goto(f"http://127.0.0.1:{self.ui.port}/{path}")
 
     def presses(self, name, within=None):
-        (within or self.page).get_by_role("button", name=name, exact=isinstance(name, str)).first.click()
+        buttons = (within or self.page).get_by_role("button")
+        buttons.filter(has_text=re.compile(f"^{name}", re.IGNORECASE)).first.click()
 
     def sees(self, text):
         self.page.get_by_text(text).first.wait_for()
@@ -56,7 +57,7 @@ def test_the_buttons_work_and_the_pages_tell_the_truth(tmp_path):
         user.waits_for("nothing to finish")
 
         user.opens("asset-groups")
-        user.presses(re.compile("Materialize all"))
+        user.presses("Materialize all")
         for button in ("All", "Launch backfill"):
             user.presses(button, within=tab.page.get_by_role("dialog"))
         ui.until(lambda: any(each.backfill_end_timestamp for each in ui.instance.get_backfills()), "it ended")
