@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import dagster as dg
@@ -48,7 +49,7 @@ def lasting_definitions(
     try:
         return load_definitions(project, key_prefix)
     except InputError as error:
-        return until_mended(project_path(project), names, str(error))
+        return until_mended(partial(load_definitions, project_path(project), key_prefix), names, str(error))
 
 
 def code_location(project: Path | str | None = None) -> dg.Definitions:
@@ -69,7 +70,7 @@ def definitions_for(
     building = list(source_assets(project, names))
     building += [asset for name in project.models for asset in step_assets(planner.model(name), names)]
     # Configured at launch, it is one object for the whole run rather than one for each resource that uses it.
-    shared = ProjectResource.configure_at_launch(path=str(project.path))
+    shared = ProjectResource.configure_at_launch(path=str(project.path), tag=names.tag)
     resources = {
         "project": shared,
         GPU: GpuResource(project=shared, just_asked=terminal is not None),

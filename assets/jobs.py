@@ -32,12 +32,20 @@ class Launch:
 
 
 def asset_job(
-    project: Project, name: str, selection: Sequence[dg.AssetKey] | dg.AssetSelection, description: str
+    project: Project,
+    names: Namespace,
+    name: str,
+    selection: Sequence[dg.AssetKey] | dg.AssetSelection,
+    description: str,
 ) -> AssetJob:
     # Steps are short or run in a worker. A process for each would cost seconds of imports.
     executor = dg.in_process_executor
     return dg.define_asset_job(
-        name, selection, description=description, run_tags=project_tag(project), executor_def=executor
+        name,
+        selection,
+        description=description,
+        run_tags=project_tag(project, names.tag),
+        executor_def=executor,
     )
 
 
@@ -58,6 +66,7 @@ def build_jobs(project: Project, names: Namespace, assets: Iterable[dg.AssetsDef
     return [
         asset_job(
             project,
+            names,
             _job_name(project, names, targets),
             [*shared, *partitioned],
             f"Builds, checks and times the engines that are made for {literal(', '.join(targets))} and no "

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from planforge.audit.latest import LatestAudits
 from planforge.planning.planner import Planner
 from planforge.project.specs import targets_of
-from planforge.releases.ledger import Ledger
+from planforge.releases.ledger import Ledger, Site
 from planforge.releases.sites import Sites
 from planforge.steps.core.plans import ModelPlan
 from planforge.steps.core.step import AssetKey, Step, VariantStep
@@ -49,14 +49,21 @@ def assets_to_select(step: Step) -> list[AssetKey]:
 
 
 def deployments(planner: Planner) -> dict[str, list[str]]:
-    """The targets of each release name's deployment. One that was left behind stays until it is gone."""
-    sites, audits = Sites(planner.project, Ledger(planner.store)), LatestAudits(planner.store)
+    """The targets of each release name's deployment."""
+    sites = Sites(planner.project, Ledger(planner.store))
     found: dict[str, dict[str, None]] = {}
     for target in planner.project.targets:
-        for site in sites.of(target):
-            if not (sites.left_behind(site) and audits.is_empty(site)):
-                found.setdefault(site.name, {})[target] = None
+        for site in sites_shown(planner, sites, target):
+            found.setdefault(site.name, {})[target] = None
     return {name: list(targets) for name, targets in found.items()}
+
+
+def sites_shown(planner: Planner, sites: Sites, target: str, name: str | None = None) -> list[Site]:
+    """One that was left behind stays until an audit finds it gone."""
+    audits = LatestAudits(planner.store)
+    return [
+        site for site in sites.of(target, name) if not (sites.left_behind(site) and audits.is_empty(site))
+    ]
 
 
 def _places(model: ModelPlan, kind: type[Step]) -> Sequence[tuple[str | None, str | None]]:

@@ -8,6 +8,7 @@ from functools import cache
 
 import dagster as dg
 
+from planforge.resources.store import PROJECT_TAG
 from planforge.runtime.errors import InputError
 from planforge.steps.core.step import DEVICE
 
@@ -25,10 +26,10 @@ class Namespace:
     def of(cls, key_prefix: str | Sequence[str] | None) -> "Namespace":
         parts = [key_prefix] if isinstance(key_prefix, str) else key_prefix or ()
         prefix = tuple(part for each in parts if each for part in each.split("/"))
-        if not all(re.fullmatch(r"[\w.-]+", part, re.ASCII) for part in prefix):
+        if prefix and not re.fullmatch(r"[A-Za-z][\w.-]*(/[\w.-]+)*", "/".join(prefix), re.ASCII):
             raise InputError(
-                f"The key_prefix {key_prefix!r} cannot start an asset key. Use letters, digits, _, - and ., "
-                "as in vision or team/vision."
+                f"The key_prefix {key_prefix!r} cannot start an asset key. Use a letter and then letters, "
+                "digits, _, - and ., as in vision or team/vision."
             )
         return cls(prefix)
 
@@ -42,6 +43,13 @@ class Namespace:
     def group(self, *parts: str) -> str:
         """Groups nest as the keys do, since a node in the graph shows only its key's last part."""
         return "/".join(map(identifier, (*self.prefix, *parts)))
+
+    @property
+    def tag(self) -> str:
+        """The run tag that names the project. Each has its own, since one run may cover several."""
+        return (
+            f"{PROJECT_TAG}-{zlib.crc32('/'.join(self.prefix).encode()):08x}" if self.prefix else PROJECT_TAG
+        )
 
     @property
     def device(self) -> dg.AssetKey:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import dagster as dg
@@ -128,8 +129,11 @@ def check_op(
         # An `AssetCheckResult` would do the rest, but raises in a run with no partition.
         yield from (dg.Output(None, each) for each in context.op_execution_context.selected_output_names)
         if run.target is None:
-            yield found[-1].evaluation(spec.key, whole=True)
-        yield from (reading.evaluation(spec.key) for reading in found if run.target in (None, reading.target))
+            yield replace(found[-1], target=None).evaluation(spec.key)
+        for reading in found:
+            if run.target in (None, reading.target):
+                made = events.latest_record(context.instance, spec.asset_key, reading.target)
+                yield reading.evaluation(spec.key, made)
 
     return check
 

@@ -11,7 +11,7 @@ from planforge.assets.display.markdown import literal
 from planforge.assets.display.metadata import table
 from planforge.assets.display.readings import AUDIT, FRESH, Reading
 from planforge.assets.jobs import asset_job, deploy_job
-from planforge.assets.layout import deployments
+from planforge.assets.layout import deployments, sites_shown
 from planforge.assets.names import Namespace, identifier, partitions, same_target
 from planforge.assets.run import AssetRun, asset_op, check_op
 from planforge.audit.scan import Audit
@@ -19,8 +19,8 @@ from planforge.planning.planner import Planner
 from planforge.planning.status import engine_statuses
 from planforge.project.schema import Project
 from planforge.project.shipping import ReleaseSettings
-from planforge.project.specs import Scope, targets_of
-from planforge.releases.catalogue import release_targets, releases_of
+from planforge.project.specs import targets_of
+from planforge.releases.catalogue import release_scopes, release_targets, releases_of
 from planforge.releases.deploy.rollout import DeployRequest, deploy
 from planforge.releases.gates import GateError
 from planforge.releases.ledger import Ledger
@@ -51,13 +51,14 @@ def shipping_definitions(planner: Planner, names: Namespace) -> dg.Definitions:
         assets.append(_deployment(names, name, targets, released.get(name, ())))
         assets += [_check(names, name, targets, check) for check in _CHECKS]
         told = f"Builds what is stale of {literal(name)}, releases it, deploys it and audits it."
-        jobs.append(asset_job(project, deploy_job(names, name), [key], told))
+        jobs.append(asset_job(project, names, deploy_job(names, name), [key], told))
         audited.setdefault(tuple(targets), []).append(dg.AssetCheckKey(key, AUDIT))
     schedules = []
     for group, checks in audited.items():  # a run cannot mix two sets of partitions
         what = literal(", ".join(check.asset_key.path[-2] for check in checks))
         job = asset_job(
             project,
+            names,
             names.name(AUDIT, *(group if len(audited) > 1 else ())),
             dg.AssetSelection.checks(*checks),
             f"Hashes what is deployed of {what}, and says whether it should still be there. With no "
@@ -143,7 +144,8 @@ def _deployment(
                 "warning" if each.reason else "info", f"{each.host or each.path}: {told}"
             )
         ledger = Ledger(planner.store)
-        live = events.of_deployment(planner, ledger, target, Sites(planner.project, ledger).of(target, name))
+        shown = sites_shown(planner, Sites(planner.project, ledger), target, name)
+        live = events.of_deployment(planner, ledger, target, shown)
         return [live] if live else []
 
     told = (
@@ -162,8 +164,7 @@ def _published(run: AssetRun, name: str, target: str) -> Release:
 
 def _build_what_is_stale(run: AssetRun, settings: ReleaseSettings, target: str) -> None:
     """A variant that fails is passed over, as the release then says."""
-    for model in settings.models:
-        scope = Scope([model], list(filter(None, [settings.variant_of(model)])), [target])
+    for scope in release_scopes(settings, target):
         run.planner.reassess()
         if all(status.steps and not status.due for status in engine_statuses(run.planner, scope)):
             continue

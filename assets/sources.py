@@ -9,6 +9,7 @@ from planforge.assets.display.markdown import literal
 from planforge.assets.names import Namespace, partitions
 from planforge.assets.run import asset_op
 from planforge.project.schema import Project
+from planforge.runtime.errors import InputError
 from planforge.steps.core.step import DEVICE
 
 
@@ -21,12 +22,22 @@ def source_assets(project: Project, names: Namespace) -> Iterator[dg.AssetsDefin
     for name, model in project.models.items():
         spec = dg.AssetSpec(
             names.key(name, "onnx"),
-            deps=[dg.AssetKey(path.split("/")) for path in model.upstream],
+            deps=[_upstream(names, name, path) for path in model.upstream],
             description=f"The ONNX file of model {literal(name)}, with its external data, as it is on disk.",
             group_name=names.group(name),
             kinds={"onnx"},
         )
         yield _file(names, (name, "onnx"), spec)
+
+
+def _upstream(names: Namespace, model: str, path: str) -> dg.AssetKey:
+    key = dg.AssetKey(path.split("/"))
+    if key == names.table or key.has_prefix(names.key(model).path):
+        raise InputError(
+            f"models.{model}.upstream: {path} is among the assets that are made from {model}. Name the one "
+            "that writes its ONNX file, or give planforge's assets a `key_prefix`."
+        )
+    return key
 
 
 def _file(names: Namespace, asset: tuple[str, str], spec: dg.AssetSpec) -> dg.AssetsDefinition:

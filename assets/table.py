@@ -45,7 +45,11 @@ def table_definitions(planner: Planner, names: Namespace) -> dg.Definitions:
         kinds={"parquet"},
     )
     job = asset_job(
-        project, table_launch(names).job, [names.table], "Tabulates what is built. It builds no engine."
+        project,
+        names,
+        table_launch(names).job,
+        [names.table],
+        "Tabulates what is built. It builds no engine.",
     )
     # An op cannot share its job's name.
     return dg.Definitions(assets=[asset_op(names, names.name("tabulate"), [spec], _tabulate)], jobs=[job])

@@ -4,6 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import dagster as dg
+from dagster._core.definitions.asset_checks.asset_check_evaluation import (
+    AssetCheckEvaluationTargetMaterializationData as CheckTarget,
+)
 from dagster._core.definitions.unresolved_asset_job_definition import (
     UnresolvedAssetJobDefinition as AssetJob,
 )
@@ -40,6 +43,12 @@ def latest_checks(
     """Each check's latest execution: on one partition or, as its Overview shows it, on any."""
     narrowed = PartitionKeyFilter(key=partition) if partition else None
     return instance.event_log_storage.get_latest_asset_check_execution_by_key(keys, narrowed)
+
+
+def checked_materialisation(record: dg.EventLogRecord | None) -> CheckTarget | None:
+    if record is None:
+        return None
+    return CheckTarget(storage_id=record.storage_id, run_id=record.run_id, timestamp=record.timestamp)
 
 
 def report_check(instance: dg.DagsterInstance, evaluation: dg.AssetCheckEvaluation) -> None:

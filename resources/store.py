@@ -34,6 +34,7 @@ class ProjectResource(dg.ConfigurableResource["ProjectResource"]):
     """The project and its planner. The file is read when a run starts, so the whole run sees one version."""
 
     path: str = Field(description="The project file.")
+    tag: str = Field(default=PROJECT_TAG, description="The run tag that names it.")
 
     _planner: Planner | None = PrivateAttr(default=None)
 
@@ -54,15 +55,15 @@ class ProjectResource(dg.ConfigurableResource["ProjectResource"]):
                 self.planner.sources.save()
 
     def _claim(self, run: dg.DagsterRun, instance: dg.DagsterInstance) -> None:
-        own, tagged = project_tag(self.planner.project), run.tags.get(PROJECT_TAG)
+        own, tagged = project_tag(self.planner.project, self.tag), run.tags.get(self.tag)
         if tagged is None:  # the UI's Materialize button runs no job of ours
             instance.add_run_tags(run.run_id, own)
-        elif tagged != own[PROJECT_TAG] and Path(tagged).exists():
+        elif tagged != own[self.tag] and Path(tagged).exists():
             raise InputError(f"This run is for the project {tagged}, not {self.path}. Launch a new one.")
 
 
-def project_tag(project: Project) -> dict[str, str]:
-    return {PROJECT_TAG: str(project.path.resolve())}
+def project_tag(project: Project, tag: str = PROJECT_TAG) -> dict[str, str]:
+    return {tag: str(project.path.resolve())}
 
 
 class RunLog(Watcher):

@@ -21,8 +21,8 @@ _LONGEST_SILENCE = 10 * 60  # seconds after which a tick, or a run with no lock 
 _RECENT = 10
 
 
-def task_tags(project: Project, tasks: Iterable[ScheduledTask]) -> dict[str, str]:
-    return project_tag(project) | dict(map(_task_tag, tasks))
+def task_tags(project: Project, names: Namespace, tasks: Iterable[ScheduledTask]) -> dict[str, str]:
+    return project_tag(project, names.tag) | dict(map(_task_tag, tasks))
 
 
 def is_automatic(run: dg.DagsterRun) -> bool:
@@ -112,8 +112,8 @@ class DagsterRunHistory:
     def _is_own(self, run: dg.DagsterRun) -> bool:
         if self._store.run_state(run.run_id) != "unknown":  # even if the project has moved since
             return True
-        if PROJECT_TAG in run.tags:
-            return project_tag(self._project).items() <= run.tags.items()
+        if projects := {path for tag, path in run.tags.items() if tag.startswith(PROJECT_TAG)}:
+            return not projects.isdisjoint(project_tag(self._project).values())
         origin = run.remote_job_origin
         if origin and self._location not in (None, origin.location_name):
             return False

@@ -8,7 +8,6 @@ state, so previewing a tick in the UI starts nothing.
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TypeVar
 
 import dagster as dg
@@ -78,11 +77,11 @@ def automation_definitions(planner: Planner, names: Namespace, others: dg.Defini
     return dg.Definitions(schedules=[schedule], sensors=[watch, follow_up])
 
 
-def until_mended(path: Path, names: Namespace, problem: str) -> dg.Definitions:
+def until_mended(load: Callable[[], object], names: Namespace, problem: str) -> dg.Definitions:
     """In place of a project whose file cannot be read. A location that failed to load would run no sensor."""
 
     def wait(context: dg.SensorEvaluationContext) -> _Tick:
-        load_project(path)
+        load()
         reload_location(context)
         return _Tick([], ["The project file is mended, and is being loaded again."])
 
@@ -186,7 +185,11 @@ class _Ticks:
         if not (wanted_by := history.missed_table()) or history.is_busy(None):
             return []
         task = ScheduledTask(_TABLE_TASK, None, digest_of(wanted_by))
-        return [] if history.attempts(task) else [_request(self.project, table_launch(self.names), [task])]
+        return (
+            []
+            if history.attempts(task)
+            else [_request(self.project, self.names, table_launch(self.names), [task])]
+        )
 
     def _rest_of_round(self, history: DagsterRunHistory, since: float) -> _Tick:
         if history.is_on(WATCH, self.project.watch.enabled):
@@ -227,7 +230,7 @@ def run_requests(planner: Planner, names: Namespace, agenda: Agenda) -> Iterator
 
 def deploy_request(project: Project, names: Namespace, due: DueDeployment) -> dg.RunRequest:
     """It has no run key: with one, Dagster would silently drop the retry of a run that died."""
-    tags = task_tags(project, [due.task])
+    tags = task_tags(project, names, [due.task])
     return dg.RunRequest(job_name=deploy_job(names, due.name), partition_key=due.target, tags=tags)
 
 
@@ -237,10 +240,10 @@ def _first_run(planner: Planner, names: Namespace, next_up: TargetWork) -> dg.Ru
         if launch.assets != [names.device]:
             models = {asset.path[len(names.prefix)] for asset in launch.assets}
             return _request(
-                planner.project, launch, [task for task in next_up.tasks if task.subject in models]
+                planner.project, names, launch, [task for task in next_up.tasks if task.subject in models]
             )
     return _request(
-        planner.project, Launch(names.name(_BUILD), next_up.target, [names.device]), next_up.tasks
+        planner.project, names, Launch(names.name(_BUILD), next_up.target, [names.device]), next_up.tasks
     )
 
 
@@ -249,7 +252,7 @@ def _table(planner: Planner, names: Namespace, agenda: Agenda) -> Iterator[dg.Ru
         results = [[manifest.id for manifest in status.current.values()] for status in agenda.statuses]
         task = ScheduledTask(_TABLE_TASK, None, digest_of(results))
         if any(results) and agenda.admits(task):
-            yield _request(planner.project, table_launch(names), [task])
+            yield _request(planner.project, names, table_launch(names), [task])
 
 
 def _deployments(planner: Planner, names: Namespace, agenda: Agenda) -> Iterator[dg.RunRequest]:
@@ -260,8 +263,8 @@ def _deployments(planner: Planner, names: Namespace, agenda: Agenda) -> Iterator
             yield deploy_request(planner.project, names, due)
 
 
-def _request(project: Project, launch: Launch, tasks: list[ScheduledTask]) -> dg.RunRequest:
-    tags = task_tags(project, tasks)
+def _request(project: Project, names: Namespace, launch: Launch, tasks: list[ScheduledTask]) -> dg.RunRequest:
+    tags = task_tags(project, names, tasks)
     return dg.RunRequest(
         job_name=launch.job, partition_key=launch.target, asset_selection=launch.assets, tags=tags
     )

@@ -176,7 +176,7 @@ def of_step(planner: Planner, step: Step, result: Manifest, run: str | None = No
 def of_release(store: Store, release: Release) -> Shown:
     metadata = {"id": release.id, "engines": table(list(_engine_rows(store, release)))}
     metadata |= {"signed_by": release.signed_by} if release.signed_by else {}
-    return Shown((release.name, "release"), release.target, release.id, metadata, [])
+    return Shown((release.name, "release"), release.target, release.id, metadata, ["engines", "skipped"])
 
 
 def of_deployment(planner: Planner, ledger: Ledger, target: str, sites: Sequence[Site]) -> Shown | None:
@@ -188,6 +188,7 @@ def of_deployment(planner: Planner, ledger: Ledger, target: str, sites: Sequence
             "host": site.place.host or "here",
             "path": site.live_path(planner.project),
             "live": site.live or "none",
+            "held": site.is_held,
             "by": site.last and f"{site.last.event}, {site.last.by}, {site.last.time[:19]}Z",
         }
         for site in sites
@@ -202,7 +203,7 @@ def of_deployment(planner: Planner, ledger: Ledger, target: str, sites: Sequence
         target,
         digest_of(live) if "," in version else version,
         metadata,
-        ["hosts"],
+        ["hosts", "skipped"],
     )
 
 

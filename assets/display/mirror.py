@@ -13,11 +13,12 @@ from itertools import takewhile
 from typing import TypeVar
 
 import dagster as dg
+from filelock import FileLock
 
 from planforge.assets.display import events, readings
 from planforge.assets.display.events import Shown, latest_record
 from planforge.assets.display.readings import AUDIT, FRESH, Reading, worst_last
-from planforge.assets.layout import assets_of, deployments
+from planforge.assets.layout import assets_of, deployments, sites_shown
 from planforge.assets.names import Namespace
 from planforge.planning.planner import Planner
 from planforge.planning.status import EngineStatus, engine_statuses
@@ -94,7 +95,9 @@ class Mirror:
         for name, targets in deployments(planner).items():
             for target in targets:
                 with suppress(PlanforgeError):  # a damaged record, which the check `audit` reports
-                    if live := events.of_deployment(planner, ledger, target, sites.of(target, name)):
+                    if live := events.of_deployment(
+                        planner, ledger, target, sites_shown(planner, sites, target, name)
+                    ):
                         self._show(live)
             for check, read in ((AUDIT, readings.audit), (FRESH, readings.liveness)):
                 key = dg.AssetCheckKey(self._names.key(name, "deployment"), check)
@@ -130,13 +133,13 @@ class Mirror:
 
     def _show(self, *wanted: Shown) -> None:
         for shown in self._in_time(wanted):
-            with self._planner.store.lock("mirror"):
+            with self._lock():
                 earlier = latest_record(self._instance, self._names.key(*shown.asset), shown.target)
                 if not shown.is_in(self._names, earlier):
                     self._instance.report_runless_asset_event(shown.event(self._names))
 
     def _check(self, checks: Checks) -> None:
-        with self._planner.store.lock("mirror"):
+        with self._lock():
             latest = latest_checks(self._instance, list(checks))
             made = self._last_events({key.asset_key for key in checks})
             for key, found in self._in_time(checks.items()):
@@ -155,12 +158,17 @@ class Mirror:
             event = latest_record(self._instance, key.asset_key, reading.target)
             if self._is_under_way(record) or (record is None and reading.is_vacuous and reading is not worst):
                 continue
-            if not _says(record, evaluation := reading.evaluation(key), event):
+            if not _says(record, evaluation := reading.evaluation(key, event), event):
                 report_check(self._instance, evaluation)
                 is_last = reading is worst
         latest = latest_checks(self._instance, [key]).get(key)
         if not is_last and not _says(latest, worst.evaluation(key), None):
-            report_check(self._instance, worst.evaluation(key))
+            made = latest_record(self._instance, key.asset_key, worst.target)
+            report_check(self._instance, worst.evaluation(key, made))
+
+    def _lock(self) -> FileLock:
+        self._planner.store.create()  # in a team's deployment, a tick may come before any build
+        return self._planner.store.lock("mirror")
 
     def _last_events(self, keys: Iterable[dg.AssetKey]) -> dict[dg.AssetKey, dg.EventLogRecord]:
         entries = (record.asset_entry for record in self._instance.get_asset_records(list(keys)))

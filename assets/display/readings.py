@@ -12,10 +12,12 @@ from planforge.assets.display.task_metadata import result_description
 from planforge.audit.findings import FAILING
 from planforge.audit.latest import FileVerdict, LatestAudits, revoked_files
 from planforge.planning.planner import Planner
-from planforge.planning.status import EngineStatus
+from planforge.planning.status import EngineStatus, engine_statuses
+from planforge.releases.catalogue import release_scopes, releases_of
 from planforge.releases.deploy.holdups import Prospect
-from planforge.releases.ledger import Ledger
+from planforge.releases.ledger import Ledger, Site
 from planforge.releases.sites import Sites
+from planforge.resources.internals import checked_materialisation
 from planforge.steps.accuracy import AccuracyFacts, AccuracyStep
 from planforge.steps.core.records import CheckFacts
 from planforge.steps.core.step import Step
@@ -43,7 +45,7 @@ _AFTER_AN_AUDIT = {
 
 @dataclass(frozen=True)
 class Reading:
-    target: str
+    target: str | None
     grade: Grade
     summary: str
     description: str | None = None
@@ -52,8 +54,10 @@ class Reading:
     is_vacuous: bool = False
     """There is nothing to check yet, so it is shown only in place of an earlier result."""
 
-    def evaluation(self, check: dg.AssetCheckKey, whole: bool = False) -> dg.AssetCheckEvaluation:
-        """For its target or, if `whole`, for no partition."""
+    def evaluation(
+        self, check: dg.AssetCheckKey, made: dg.EventLogRecord | None = None
+    ) -> dg.AssetCheckEvaluation:
+        """`made` is the target's latest materialisation. The Partitions tab shows only a result for that."""
         return dg.AssetCheckEvaluation(
             check.asset_key,
             check.name,
@@ -61,7 +65,8 @@ class Reading:
             metadata=self.metadata,
             severity=dg.AssetCheckSeverity.WARN if self.grade == "warning" else dg.AssetCheckSeverity.ERROR,
             description=self.description or paragraphs(self.summary),
-            partition=None if whole else self.target,
+            partition=self.target,
+            target_materialization_data=checked_materialisation(made),
         )
 
 
@@ -75,7 +80,7 @@ def worst_last(readings: Iterable[Reading]) -> list[Reading]:
         own = [
             replace(
                 each,
-                description=f"On {literal(each.target)}: {each.description or paragraphs(each.summary)}",
+                description=f"On {literal(str(each.target))}: {each.description or paragraphs(each.summary)}",
                 metadata={"all targets": targets, **each.metadata},
             )
             for each in own
@@ -125,7 +130,7 @@ def _judged(store: Store, target: str, check: Manifest) -> Reading:
 
 def audit(planner: Planner, ledger: Ledger, sites: Sites, name: str, target: str) -> Reading:
     """By each host's latest audit, and what was revoked or deployed since."""
-    latest, rows, unaudited = LatestAudits(planner.store), [], []
+    latest, rows, unaudited, next_steps = LatestAudits(planner.store), [], [], []
     for site in sites.of(target, name):
         found, host = latest.get(site), site.place.host or "here"
         if found and not found.files:
@@ -134,6 +139,7 @@ def audit(planner: Planner, ledger: Ledger, sites: Sites, name: str, target: str
         if not any(each.verdict == "revoked" for each in files):
             files = [*revoked_files(planner, ledger, site), *files]
         unaudited += [f"{host}: not audited since it was deployed"] * bool(site.live and not found)
+        next_steps += [_next_step(sites, site, each.verdict) for each in files if each.verdict in FAILING]
         rows += [
             {
                 "host": host,
@@ -147,14 +153,24 @@ def audit(planner: Planner, ledger: Ledger, sites: Sites, name: str, target: str
     problems = list(filter(None, (ledger.snapshot.damage, planner.revocations.snapshot.damage)))
     if not (rows or unaudited or problems):
         return Reading(target, "passed", "nothing is deployed", is_vacuous=True)
-    grave = {row["verdict"] for row in rows}.intersection(FAILING)
     told = [f"{row['host']}: {row['verdict']}" for row in rows if row["verdict"] != "current"]
     metadata: Metadata = {"files": table(rows)} if rows else {}
-    if grave:
-        metadata["next step"] = " ".join(step for found, step in _AFTER_AN_AUDIT.items() if found in grave)
-    grade: Grade = "failed" if grave or problems else "warning" if unaudited else "passed"
+    if next_steps:
+        metadata["next step"] = " ".join(dict.fromkeys(next_steps))
+    grade: Grade = "failed" if next_steps or problems else "warning" if unaudited else "passed"
     summary = "; ".join(dict.fromkeys([*problems, *told, *unaudited])) or "every file is as it was deployed"
     return Reading(target, grade, summary, metadata=metadata)
+
+
+def _next_step(sites: Sites, site: Site, verdict: str) -> str:
+    if verdict in ("unreachable", "unknown"):
+        return _AFTER_AN_AUDIT[verdict]
+    if why := sites.left_behind(site):
+        return f"Delete {site.name} from {site.place}, since {why}."
+    if site.is_held:
+        release = f"{site.name}@{site.live}" if verdict in ("modified", "missing") else site.name
+        return f"{site.place} is held, so materialising leaves it alone. Run `planforge deploy {release}`."
+    return _AFTER_AN_AUDIT[verdict]
 
 
 def liveness(planner: Planner, ledger: Ledger, sites: Sites, name: str, target: str) -> Reading:
@@ -169,13 +185,21 @@ def liveness(planner: Planner, ledger: Ledger, sites: Sites, name: str, target: 
         return Reading(target, "warning", "\n".join(left) or "It is no longer deployed.", is_vacuous=not left)
     prospect = Prospect.of(planner, ledger, name, target)
     is_unused = not (planner.project.targets[target].auto_deploy or any(site.entries for site in own))
-    if holdups := prospect.holdups:
+    if prospect.refusal and _has_engines_to_build(planner, name, target):
+        told = ["Its engines are stale or not built. Materialise this asset to build and deploy them."]
+    elif holdups := prospect.holdups:
         told = ["What is built is held back.", *holdups]
     elif prospect.behind:
         places = ", ".join(str(site.place) for site in prospect.behind)
         told = [f"What is built is not live in {places}. Materialise this asset to deploy it."]
     elif not left:
-        return Reading(target, "passed", f"What is built is live, as release {prospect.release}.")
+        return Reading(target, "passed", f"What is built was deployed, as release {prospect.release}.")
     else:
         told = []
     return Reading(target, "warning", "\n".join([*told, *left]), is_vacuous=is_unused)
+
+
+def _has_engines_to_build(planner: Planner, name: str, target: str) -> bool:
+    scopes = release_scopes(releases_of(planner.project)[name], target)
+    statuses = (status for scope in scopes for status in engine_statuses(planner, scope))
+    return any(status.accuracy is None and status.state != "failed" for status in statuses)

@@ -16,7 +16,7 @@ from planforge.assets.definitions import load_definitions
 from planforge.resources.gpu import GpuResource
 from planforge.resources.store import project_tag
 from planforge.runtime.errors import InputError
-from tests.assets.viewer import key
+from tests.assets.viewer import Viewer, key
 from tests.support.projects import classifier_project
 
 TRAINING = """
@@ -43,9 +43,38 @@ def test_two_projects_merge_with_definitions_that_have_an_executor(tmp_path):
     assert states == {"cars": "fresh", "faces": "missing"}
 
 
-def test_a_prefix_that_cannot_start_a_key_is_refused(project):
-    with pytest.raises(InputError, match="key_prefix 'a b'"):
-        load_definitions(project.file, "a b")
+def test_a_run_that_covers_two_projects_can_be_run_again(tmp_path):
+    both = (load_definitions(classifier_project(tmp_path / name).file, name) for name in "ab")
+    assets, instance = [key("a/net/onnx"), key("b/net/onnx")], dg.DagsterInstance.ephemeral()
+    job = dg.Definitions.merge(*both).resolve_implicit_job_def_def_for_assets(assets)
+    first = job.execute_in_process(instance=instance, asset_selection=assets)
+    tags = instance.get_run_by_id(first.run_id).tags
+    assert {Path(path).parent.name for tag, path in tags.items() if tag.startswith("planforge/")} == {
+        "a",
+        "b",
+    }
+    assert job.execute_in_process(asset_selection=assets, tags=tags).success
+
+
+def test_a_tick_before_any_build_leaves_a_store_that_opens(project, tmp_path):
+    (tmp_path / "dagster.yaml").write_text("telemetry: {enabled: false}")
+    with dg.DagsterInstance.from_config(str(tmp_path)) as instance:
+        Viewer(project, instance).tick()
+    assert set(project.states().values()) == {"missing"}
+
+
+@pytest.mark.parametrize("prefix", ["a b", "1st"])
+def test_a_prefix_that_cannot_start_a_key_is_refused(project, prefix):
+    with pytest.raises(InputError, match=f"key_prefix '{prefix}'"):
+        load_definitions(project.file, prefix)
+
+
+@pytest.mark.parametrize("upstream", ["a b", "a//b", "net/int8/engine", "benchmark_table"])
+def test_an_upstream_that_dagster_cannot_take_is_refused(project, upstream):
+    project.content["models"]["net"]["upstream"] = upstream
+    project.save()
+    with pytest.raises(InputError, match="upstream"):
+        load_definitions(project.file)
 
 
 def test_another_projects_runs_in_the_same_instance_are_left_alone(ui, tmp_path):

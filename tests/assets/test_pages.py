@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shutil
 
 import dagster as dg
 import pytest
@@ -167,6 +168,60 @@ def test_what_is_left_behind_on_a_host_is_shown_and_audited(ui, change):
     assert ui.execute(DEPLOYMENT, "audit", "fresh").success
     assert "modified" in ui.check(DEPLOYMENT, "audit").description
     assert "is still live in" in ui.check(DEPLOYMENT, "fresh", "desktop").description
+
+
+def test_a_folder_that_was_left_behind_and_deleted_leaves_the_page(ui):
+    shipping.ship(ui.folder)
+    shipping.ship(shipping.shippable(ui.folder))
+    ui.load()
+    ui.tick()
+    assert len(rows(ui.page(DEPLOYMENT, "desktop")["hosts"])) == 2
+    shutil.rmtree(ui.folder.path / "on_desktop")
+    assert ui.execute(DEPLOYMENT, "audit").success
+    (host,) = rows(ui.page(DEPLOYMENT, "desktop")["hosts"])
+    assert host["path"] == str(shipping.live(ui.folder))
+
+
+def test_the_next_step_for_a_held_host_is_one_that_works(ui):
+    (first,) = shipping.ship(ui.folder)
+    shipping.retrain(ui.folder, seed=1)
+    shipping.ship(ui.folder)
+    shipping.back(ui.folder)
+    shipping.flip_byte(live_engine(ui, "desktop"))
+    ui.execute(DEPLOYMENT, "audit")
+    advice = ui.check(DEPLOYMENT, "audit").metadata["next step"].value
+    assert f"`planforge deploy net@{first.release}`" in advice
+    assert ui.folder.run("deploy", f"net@{first.release}", "--target", "desktop").status == 0
+    assert shipping.verdicts(ui.folder) == ["stale"]
+
+
+def test_a_deployment_with_stale_engines_is_not_called_held_back(ui):
+    shipping.ship(ui.folder)
+    ui.folder.write_model(models.classifier(seed=1))
+    ui.tick()
+    assert "Materialise this asset to build" in ui.check(DEPLOYMENT, "fresh").description
+
+
+def test_a_checks_partitions_tab_has_each_targets_result(ui):
+    def counted():
+        found = ui.instance.event_log_storage.get_asset_check_partition_info(
+            [dg.AssetCheckKey(key(ENGINE), "fresh")]
+        )
+        return {each.partition_key: each.latest_execution_status.name for each in found if each.is_current}
+
+    ui.folder.write_model(models.classifier(seed=1))
+    ui.materialise(ENGINE)
+    assert counted().items() >= {"desktop": "SUCCEEDED", "laptop": "FAILED"}.items()
+
+
+def test_a_releases_page_is_corrected_although_its_id_stays(ui):
+    made = shipping.release(ui.folder)
+    bare = {"dagster/data_version": made.id}
+    ui.instance.report_runless_asset_event(
+        dg.AssetMaterialization(key("net/release"), partition="desktop", tags=bare)
+    )
+    ui.tick()
+    assert rows(ui.page("net/release", "desktop")["engines"])[0]["from ONNX"] == onnx_digest(ui)
 
 
 @pytest.mark.parametrize("text", ["a*b*", "_a_", "<b>", "[a](b)", "# a", "1. a", "www.a.b", ":tada:", "`a`"])

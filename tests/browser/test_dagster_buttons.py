@@ -70,6 +70,9 @@ def test_the_buttons_work_and_the_pages_tell_the_truth(tmp_path):
         user.sees_check("net/fp16/engine", "accuracy", "On laptop: logits: SNR")
         assert user.launches(lambda: user.presses("Execute all")) == dg.DagsterRunStatus.SUCCESS
         user.sees_check("net/fp16/engine", "accuracy", "It will not be released")
+        tab.page.get_by_role("tab", name="Partitions").last.click()
+        user.sees("Passed (1)")
+        user.sees("Failed (1)")
         user.sees_check("net/fp16/engine", "fresh", "It is made from today's inputs")
 
         folder.file.write_text("models: [")

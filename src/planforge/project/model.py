@@ -1,5 +1,6 @@
 """A model's section of the project file."""
 
+import re
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -270,7 +271,7 @@ def _named_precisions(variants: Any) -> Any:
 
 
 def _asset_path(path: str) -> str:
-    if not all(part and part == part.strip() for part in path.split("/")):
+    if not re.fullmatch(r"[\w.-]+(/[\w.-]+)*", path, re.ASCII):
         raise ValueError(f"{path!r} is no asset key; write its parts with slashes, as in training/detector")
     return path
 

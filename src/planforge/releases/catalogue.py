@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from planforge.project.schema import Project
 from planforge.project.shipping import ReleaseSettings
-from planforge.project.specs import targets_of
+from planforge.project.specs import Scope, targets_of
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import expanded
 from planforge.settings import require_among
@@ -83,3 +83,10 @@ def _local(project: Project, folder: str) -> str:
             f"{path} is inside the store, where `gc` may delete it. Give `deploy_to` another folder."
         )
     return str(path.relative_to(home) if path.is_relative_to(home) else path)
+
+
+def release_scopes(settings: ReleaseSettings, target: str) -> list[Scope]:
+    """The engines that a release chooses from, by model."""
+    return [
+        Scope([each], list(filter(None, [settings.variant_of(each)])), [target]) for each in settings.models
+    ]
