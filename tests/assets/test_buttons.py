@@ -6,11 +6,13 @@ from uuid import uuid4
 
 import dagster as dg
 import pytest
+import yaml
 
 from planforge.assets.display.events import latest_record
 from planforge.steps.engine import EngineStep
 from tests.assets.viewer import TARGETS, key
 from tests.support import models, shipping
+from tests.support.docs import blocks
 
 ENGINE, RELEASE, DEPLOYMENT = "net/int8/engine", "net/release", "net/deployment"
 
@@ -54,7 +56,8 @@ def test_force_is_run_config(ui, force):
         return ui.folder.statuses()["net/int8/desktop"].current[EngineStep].id
 
     before = engine()
-    assert ui.materialise(ENGINE, run_config={"resources": {"store": {"config": {"force": force}}}}).success
+    config = yaml.safe_load(blocks("dagster.md", "yaml", "Buttons")[0].text) if force else None
+    assert ui.materialise(ENGINE, run_config=config).success
     assert (engine() != before) == force
 
 

@@ -1,6 +1,5 @@
 """planforge inside a team's own Dagster deployment."""
 
-import json
 import os
 import re
 import subprocess
@@ -17,6 +16,7 @@ from planforge.resources.gpu import GpuResource
 from planforge.resources.store import project_tag
 from planforge.runtime.errors import InputError
 from tests.assets.viewer import Viewer, key
+from tests.support.docs import blocks
 from tests.support.projects import classifier_project
 
 TRAINING = """
@@ -147,8 +147,7 @@ def test_a_training_asset_feeds_an_engine_in_a_dg_project(tmp_path):
     run_dg("scaffold", "defs", "planforge.PlanforgeComponent", "engines")
     file = defs / "engines" / "defs.yaml"
     assert "type: planforge.PlanforgeComponent" in file.read_text()
-    attributes = {"project": "{{ project_root }}/vision", "key_prefix": "vision"}
-    file.write_text(json.dumps({"type": "planforge.PlanforgeComponent", "attributes": attributes}))
+    file.write_text(blocks("dagster.md", "yaml", "In your own deployment")[0].text)
     run_dg("launch", "--assets", '+key:"vision/net/fp32/engine"', "--partition", "desktop")
     assert folder.states() == {"net/fp32/desktop": "fresh"}
     with dg.DagsterInstance.from_config(str(home)) as instance:

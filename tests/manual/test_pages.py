@@ -56,7 +56,12 @@ def as_a_project(content):
     return needed | content
 
 
-@pytest.mark.parametrize("block", [each for each in everywhere("yaml") if each.values[0].page != "fleet.md"])
+def is_dagsters(block):
+    """tests/automation and tests/assets run these."""
+    return block.page == "fleet.md" or block.text.startswith(("resources:", "type:"))
+
+
+@pytest.mark.parametrize("block", [each for each in everywhere("yaml") if not is_dagsters(each.values[0])])
 def test_every_project_file_loads(block):
     content = as_a_project(yaml.safe_load(block.text))
     assert load_project(Folder(Path.cwd(), content).file).models.keys() == content["models"].keys()

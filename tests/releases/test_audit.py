@@ -47,7 +47,9 @@ def test_forcing_collecting_or_renaming_does_not_make_an_engine_stale(twice):
     twice.run("gc")
     twice.content["models"] = {"renamed": twice.content["models"]["net"]}
     twice.save()
-    assert verdicts(twice) == ["current"]
+    (found,) = audit(twice)
+    assert found.verdict == "current"
+    assert "the project no longer releases net here; delete" in found.reasons[-1]
 
 
 def test_changed_settings_and_dropped_variants_are_stale(twice):

@@ -47,9 +47,8 @@ class Finding:
         shown = told if file.is_engine else None
         return cls(file.path, host, verdicts[0], reasons, lineage, file.sha256, release, shown)
 
-    def made_stale(self, reason: str) -> "Finding":
-        verdict = "stale" if self.verdict == "current" else self.verdict
-        return replace(self, verdict=verdict, reasons=[*self.reasons, reason])
+    def noting(self, reason: str) -> "Finding":
+        return replace(self, reasons=[*self.reasons, reason])
 
 
 def foreign(file: ScannedFile) -> str:

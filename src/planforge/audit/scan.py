@@ -142,9 +142,7 @@ class Audit:
             folders = (f"{live}/", f"{inventory.roots.get(path, live)}/")
             own = [real for real in found if real.startswith(folders)]
             for real in own if path in left else ():
-                found[real] = found[real].made_stale(
-                    f"{left[path]}; delete {path} once nothing loads from it"
-                )
+                found[real] = found[real].noting(f"{left[path]}; delete {path} once nothing loads from it")
             if inventory.covers(live):
                 self.latest.put(site, [found[real] for real in own])
         return list(found.values())
