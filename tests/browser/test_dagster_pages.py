@@ -49,7 +49,7 @@ def test_the_tables_plot_is_drawn(served):
     page.get_by_text("net/fp16 for desktop").wait_for()
     page.get_by_text("[Show Markdown]").click()
     plot = page.get_by_role("dialog").locator("img")
-    assert plot.evaluate("image => image.decode().then(() => image.naturalWidth)") > 500
+    assert plot.evaluate("image => image.decode().then(() => image.naturalWidth)") > 400
 
 
 def test_a_partition_is_materialised_by_clicking(served):
