@@ -1,7 +1,7 @@
 PYTHON ?= python3
 DEMO = .venv-demo/bin/planforge
 PROJECT = --project data
-PYTEST = .venv-test/bin/pytest -n auto --maxprocesses 4 --dist worksteal
+PYTEST = .venv-test/bin/pytest --dist worksteal
 
 .PHONY: demo test test-slow lint constraints
 
@@ -14,11 +14,12 @@ demo: .venv-demo/installed
 	@echo "To see it all in Dagster's UI: $(DEMO) ui $(PROJECT)"
 
 test: .venv-test/installed
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) -n auto --maxprocesses 4 -m 'not slow' $(ARGS)
 
 # The 100 kills, and the tests that start a daemon, Celery or a browser, or install the package.
+# They mostly wait, so three fit on two cores.
 test-slow: .venv-test/installed
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -n 3 -m slow $(ARGS)
 
 lint: .venv-test/installed
 	.venv-test/bin/ruff check .
