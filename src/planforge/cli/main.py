@@ -59,9 +59,7 @@ def planforge(
 
 def main() -> None:
     heed_interrupts()
-    # Looking for cycles among the imports and the plan, now and at exit, is a sixth of an idle build.
-    gc.freeze()
-    gc.set_threshold(50_000)
+    gc.freeze()  # what is imported stays, so the collection at exit need not walk it
     try:
         app(prog_name="planforge")
     except PlanforgeError as error:

@@ -31,11 +31,14 @@ _ALWAYS_WRITTEN: dict[type, str] = {
     KeepFp32: "op_types names",
     OutputSettings: f"{_GATES} groups channel_axis unordered function min_score function_only",
 }
+_SCALARS = (str, int, float)
 _SAME_AS_UNSET = {"tf32": True, "optimization_level": 3, "profiling_verbosity": "detailed"}
 
 
 def keyed(value: Any) -> Any:
     """Settings as JSON values. Paths are left out: a file counts by its digest."""
+    if value is None or isinstance(value, _SCALARS):  # most are, and the tests below are slow
+        return value
     if isinstance(value, Input):
         value = replace(value, image=value.image or ImageSettings())
     if isinstance(value, BaseModel) or is_dataclass(value):
