@@ -9,7 +9,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.needs("chromium")]
 
 
 def _click(button):
-    button.dispatch_event("click")
+    """Does not wait for the button: one that is fading out with its dialog would never come back."""
+    button.evaluate_all("buttons => buttons.forEach(button => button.click())")
 
 
 @pytest.fixture(scope="module")
