@@ -13,7 +13,7 @@ from planforge.assets.layout import assets_to_select, targets_shown
 from planforge.assets.names import TABLE, Namespace
 from planforge.planning.planner import Planner
 from planforge.planning.status import EngineStatus
-from planforge.project.schema import Project
+from planforge.project.schema import ProjectSettings
 from planforge.project.specs import targets_of
 from planforge.resources.internals import AssetJob
 from planforge.resources.store import project_tag
@@ -32,7 +32,7 @@ class Launch:
 
 
 def asset_job(
-    project: Project,
+    project: ProjectSettings,
     names: Namespace,
     name: str,
     selection: Sequence[dg.AssetKey] | dg.AssetSelection,
@@ -57,7 +57,9 @@ def deploy_job(names: Namespace, release: str) -> str:
     return names.name("deploy", release)
 
 
-def build_jobs(project: Project, names: Namespace, assets: Iterable[dg.AssetsDefinition]) -> list[AssetJob]:
+def build_jobs(
+    project: ProjectSettings, names: Namespace, assets: Iterable[dg.AssetsDefinition]
+) -> list[AssetJob]:
     keys: dict[Targets, list[dg.AssetKey]] = {(): []}
     for spec in (spec for definition in assets for spec in definition.specs):
         targets = tuple(spec.partitions_def.get_partition_keys()) if spec.partitions_def else ()
@@ -102,5 +104,5 @@ def launches(
     ]
 
 
-def _job_name(project: Project, names: Namespace, targets: Targets) -> str:
+def _job_name(project: ProjectSettings, names: Namespace, targets: Targets) -> str:
     return names.name("build", *(() if targets == tuple(project.targets) else targets))

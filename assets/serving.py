@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from planforge.assets.automation.history import DagsterRunHistory
 from planforge.assets.names import UNPREFIXED
 from planforge.project.loader import PATH_VARIABLE
-from planforge.project.schema import Project
+from planforge.project.schema import ProjectSettings
 from planforge.resources.instance import dagster_home, open_instance
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import write_atomically
@@ -26,7 +26,7 @@ _SECONDS_TO_STOP = 30
 LOCATION = "planforge"
 
 
-def serve(project: Project, port: int) -> int:
+def serve(project: ProjectSettings, port: int) -> int:
     """Run until interrupted, and return an exit status."""
     _require_free(port)
     store = Store(project.store)
@@ -51,7 +51,7 @@ def _sole_server(home: Path) -> Iterator[None]:
         yield
 
 
-def _serve(project: Project, port: int, home: Path, workspace: Path) -> int:
+def _serve(project: ProjectSettings, port: int, home: Path, workspace: Path) -> int:
     location = {"module_name": "planforge.assets.definitions", "location_name": LOCATION}
     write_atomically(workspace, encode({"load_from": [{"python_module": location}]}))
     options = ["-w", workspace.name, "--host", _LOOPBACK, "--port", str(port)]

@@ -17,7 +17,7 @@ from planforge.assets.run import AssetRun, asset_op, check_op
 from planforge.audit.scan import Audit
 from planforge.planning.planner import Planner
 from planforge.planning.status import engine_statuses
-from planforge.project.schema import Project
+from planforge.project.schema import ProjectSettings
 from planforge.project.shipping import ReleaseSettings
 from planforge.project.specs import targets_of
 from planforge.releases.catalogue import release_scopes, release_targets, releases_of
@@ -72,7 +72,7 @@ def shipping_definitions(planner: Planner, names: Namespace) -> dg.Definitions:
 
 
 def _engines(
-    project: Project, names: Namespace, settings: ReleaseSettings, targets: Sequence[str]
+    project: ProjectSettings, names: Namespace, settings: ReleaseSettings, targets: Sequence[str]
 ) -> Iterator[dg.AssetDep]:
     for model in settings.models:
         for variant in project.models[model].variants:
@@ -206,7 +206,7 @@ def _check(names: Namespace, name: str, targets: Sequence[str], check: str) -> d
     return check_op(names, names.name(name, *["deployment"] * (check != AUDIT), check), spec, read)
 
 
-def _schedule(project: Project, job: AssetJob, target: str, what: str) -> dg.ScheduleDefinition:
+def _schedule(project: ProjectSettings, job: AssetJob, target: str, what: str) -> dg.ScheduleDefinition:
     return dg.ScheduleDefinition(
         name=f"{job.name}_on_{identifier(target)}",
         job=job,

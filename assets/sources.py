@@ -8,12 +8,12 @@ from planforge.assets.display.events import of_device
 from planforge.assets.display.markdown import literal
 from planforge.assets.names import Namespace, partitions
 from planforge.assets.run import asset_op
-from planforge.project.schema import Project
+from planforge.project.schema import ProjectSettings
 from planforge.runtime.errors import InputError
 from planforge.steps.core.step import DEVICE
 
 
-def source_assets(project: Project, names: Namespace) -> Iterator[dg.AssetsDefinition]:
+def source_assets(project: ProjectSettings, names: Namespace) -> Iterator[dg.AssetsDefinition]:
     yield _device(project, names)
     for name in project.datasets:
         told = f"The samples picked from the dataset {literal(name)}, by digest, and what each is used for."
@@ -44,7 +44,7 @@ def _file(names: Namespace, asset: tuple[str, str], spec: dg.AssetSpec) -> dg.As
     return asset_op(names, names.name(*asset), [spec], lambda run: [run.source(asset)])
 
 
-def _device(project: Project, names: Namespace) -> dg.AssetsDefinition:
+def _device(project: ProjectSettings, names: Namespace) -> dg.AssetsDefinition:
     spec = dg.AssetSpec(
         names.device,
         description="The target's GPU, TensorRT and CUDA. When they change, its engines are stale.",

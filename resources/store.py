@@ -13,7 +13,7 @@ from planforge.planning.planner import Planner
 from planforge.planning.runner import Runner
 from planforge.planning.watcher import Failure, Watcher
 from planforge.project.loader import load_project
-from planforge.project.schema import Project
+from planforge.project.schema import ProjectSettings
 from planforge.reports.pace import Pace
 from planforge.runtime.errors import InputError
 from planforge.runtime.progress import Level, Reporter
@@ -62,7 +62,7 @@ class ProjectResource(dg.ConfigurableResource["ProjectResource"]):
             raise InputError(f"This run is for the project {tagged}, not {self.path}. Launch a new one.")
 
 
-def project_tag(project: Project, tag: str = PROJECT_TAG) -> dict[str, str]:
+def project_tag(project: ProjectSettings, tag: str = PROJECT_TAG) -> dict[str, str]:
     return {tag: str(project.path.resolve())}
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 import dagster as dg
 
 from planforge.assets.names import Namespace
-from planforge.project.schema import Project
+from planforge.project.schema import ProjectSettings
 from planforge.resources.internals import PARTITION_TAG, InstigatorState, InstigatorTick, failed_backfills
 from planforge.resources.store import PROJECT_TAG, project_tag
 from planforge.scheduling.retries import MOST_TRIES, Attempt, ScheduledTask
@@ -21,7 +21,7 @@ _LONGEST_SILENCE = 10 * 60  # seconds after which a tick, or a run with no lock 
 _RECENT = 10
 
 
-def task_tags(project: Project, names: Namespace, tasks: Iterable[ScheduledTask]) -> dict[str, str]:
+def task_tags(project: ProjectSettings, names: Namespace, tasks: Iterable[ScheduledTask]) -> dict[str, str]:
     return project_tag(project, names.tag) | dict(map(_task_tag, tasks))
 
 
@@ -42,7 +42,7 @@ class DagsterRunHistory:
     def __init__(
         self,
         instance: dg.DagsterInstance,
-        project: Project,
+        project: ProjectSettings,
         names: Namespace,
         assets: Collection[dg.AssetKey] | None = None,
         jobs: Collection[str] = (),

@@ -21,7 +21,7 @@ from planforge.assets.names import Namespace
 from planforge.planning.planner import Planner
 from planforge.project.automation import ScheduleSettings
 from planforge.project.loader import load_project
-from planforge.project.schema import Project
+from planforge.project.schema import ProjectSettings
 from planforge.reports.stored import table_is_due
 from planforge.resources.internals import location_of, reload_location
 from planforge.runtime.errors import InputError, PlanforgeError
@@ -132,7 +132,7 @@ class _Outdated(Exception):
 class _Ticks:
     """Evaluates ticks. It keeps what the definitions were made from, to notice when they are outdated."""
 
-    project: Project
+    project: ProjectSettings
     names: Namespace
     shape: object
     assets: set[dg.AssetKey]
@@ -228,7 +228,7 @@ def run_requests(planner: Planner, names: Namespace, agenda: Agenda) -> Iterator
     yield from _deployments(planner, names, agenda)
 
 
-def deploy_request(project: Project, names: Namespace, due: DueDeployment) -> dg.RunRequest:
+def deploy_request(project: ProjectSettings, names: Namespace, due: DueDeployment) -> dg.RunRequest:
     """It has no run key: with one, Dagster would silently drop the retry of a run that died."""
     tags = task_tags(project, names, [due.task])
     return dg.RunRequest(job_name=deploy_job(names, due.name), partition_key=due.target, tags=tags)
@@ -263,7 +263,9 @@ def _deployments(planner: Planner, names: Namespace, agenda: Agenda) -> Iterator
             yield deploy_request(planner.project, names, due)
 
 
-def _request(project: Project, names: Namespace, launch: Launch, tasks: list[ScheduledTask]) -> dg.RunRequest:
+def _request(
+    project: ProjectSettings, names: Namespace, launch: Launch, tasks: list[ScheduledTask]
+) -> dg.RunRequest:
     tags = task_tags(project, names, tasks)
     return dg.RunRequest(
         job_name=launch.job, partition_key=launch.target, asset_selection=launch.assets, tags=tags

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from planforge.project.loader import load_project
-from planforge.project.schema import Project, json_schema
+from planforge.project.schema import ProjectSettings, json_schema
 from planforge.project.specs import Scope, engine_spec, engine_specs
 from planforge.runtime.errors import InputError
 
@@ -223,7 +223,7 @@ def test_a_choice_of_nothing_is_refused(load, scope, said):
 
 @pytest.fixture(scope="module")
 def schema():
-    return json.loads(json.dumps(json_schema(Project)))
+    return json.loads(json.dumps(json_schema(ProjectSettings)))
 
 
 @pytest.mark.parametrize("name", ["4GB", "x between sizes", "precision from the name", "anchors"])

@@ -14,7 +14,7 @@ import planforge
 from planforge.assets.definitions import load_definitions
 from planforge.cli.main import app
 from planforge.oneshot.record import Record
-from planforge.project.schema import Project, json_schema
+from planforge.project.schema import ProjectSettings, json_schema
 from planforge.resources.fleet import TargetQueueLauncher
 from planforge.resources.gpu import GpuResource
 from planforge.resources.store import FORCE_TAG
@@ -72,7 +72,7 @@ def command_lines():
 
 
 def key_lines():
-    schema = json_schema(Project)
+    schema = json_schema(ProjectSettings)
 
     def keys(node, path):
         if "$ref" in node:

@@ -8,7 +8,7 @@ import typer
 from planforge.cli.flags import AsJson, ProjectPath, Targets, Verbose
 from planforge.cli.terminal import Terminal, print_json, print_table, say, say_lines
 from planforge.project.loader import load_project, project_path
-from planforge.project.schema import Project, json_schema
+from planforge.project.schema import ProjectSettings, json_schema
 
 if TYPE_CHECKING:
     from planforge.oneshot.doctor import Diagnosis
@@ -81,7 +81,7 @@ def schema() -> None:
 
     Example: planforge schema > planforge.schema.json
     """
-    print_json(json_schema(Project))
+    print_json(json_schema(ProjectSettings))
 
 
 def ui(

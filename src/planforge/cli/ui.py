@@ -4,12 +4,12 @@ import os
 
 from planforge.cli.terminal import complain
 from planforge.planning.planner import Planner
-from planforge.project.schema import Project
+from planforge.project.schema import ProjectSettings
 
 _SECONDS = 5
 
 
-def show_in_dagster(project: Project, engines: bool = False) -> None:
+def show_in_dagster(project: ProjectSettings, engines: bool = False) -> None:
     """Releases, deployments and audits, and the `engines` too. The store has all, so a failure warns."""
     try:
         from planforge.assets.display.mirror import Mirror
@@ -26,6 +26,6 @@ def show_in_dagster(project: Project, engines: bool = False) -> None:
         complain(f"warning: this will not show in `planforge ui` until its next tick: {error}")
 
 
-def has_ui(project: Project) -> bool:
+def has_ui(project: ProjectSettings) -> bool:
     """Whether Dagster has anything on record. An audit needs no database, and so makes none."""
     return bool(os.environ.get("DAGSTER_HOME")) or (project.store / "dagster").is_dir()

@@ -15,7 +15,7 @@ from planforge.lineage.ancestry import Ancestry
 from planforge.planning.planner import Planner
 from planforge.planning.status import EngineStatus, engine_statuses
 from planforge.project.loader import load_project
-from planforge.project.schema import Project, Target
+from planforge.project.schema import ProjectSettings, Target
 from planforge.project.specs import targets_of
 from planforge.releases.ledger import Ledger
 from planforge.releases.live import graphs_to_keep
@@ -41,7 +41,7 @@ class Collected:
     notes: list[str] = field(default_factory=list)
 
 
-def collect(project: Project, dry_run: bool = False) -> Collected:
+def collect(project: ProjectSettings, dry_run: bool = False) -> Collected:
     store = Store(project.store)
     if not store.exists:
         return Collected([], [], 0, 0, 0)
@@ -138,7 +138,7 @@ def for_building(planner: Planner) -> set[str]:
     return set(filter(None, needed))
 
 
-def kept_releases(project: Project, ledger: Ledger) -> Iterator[str]:
+def kept_releases(project: ProjectSettings, ledger: Ledger) -> Iterator[str]:
     """The IDs of releases that are live, within `keep_releases` rollbacks, or among the latest made."""
 
     def count(target: str) -> int:
@@ -150,7 +150,7 @@ def kept_releases(project: Project, ledger: Ledger) -> Iterator[str]:
         yield from ledger.ids(name, target)[-count(target) - 1 :]
 
 
-def _in_project(project: Project, model: str, variant: str, target: str) -> bool:
+def _in_project(project: ProjectSettings, model: str, variant: str, target: str) -> bool:
     if model not in project.models:
         return False
     targets = targets_of(project, model, None if variant in ("", REFERENCE_VARIANT) else variant)

@@ -12,7 +12,7 @@ from planforge.oneshot.scratch import TARGET, Section, scratch_project
 from planforge.planning.planner import Planner
 from planforge.planning.runner import Runner
 from planforge.planning.watcher import Watcher
-from planforge.project.schema import Project, Target
+from planforge.project.schema import ProjectSettings, Target
 from planforge.project.specs import EngineSpec, engine_specs
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.messages import Device
@@ -41,7 +41,7 @@ class Diagnosis:
 
 
 def diagnose(
-    project: Project | None, names: Sequence[str], watcher: Watcher, forget_gpu: bool
+    project: ProjectSettings | None, names: Sequence[str], watcher: Watcher, forget_gpu: bool
 ) -> list[Diagnosis]:
     targets = project.targets if project else {TARGET: Target()}
     for name in names:
@@ -53,7 +53,7 @@ def diagnose(
 
 
 def _diagnose(
-    project: Project | None, name: str, folder: Path, watcher: Watcher, forget_gpu: bool
+    project: ProjectSettings | None, name: str, folder: Path, watcher: Watcher, forget_gpu: bool
 ) -> Diagnosis:
     section = project.targets[name].model_dump(exclude_unset=True, exclude={"keep_fp32"}) if project else {}
     models = {"tiny": _model(folder)}

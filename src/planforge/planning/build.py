@@ -6,7 +6,7 @@ from typing import Literal
 from planforge.planning.planner import Planner
 from planforge.planning.status import EngineStatus, engine_status
 from planforge.planning.watcher import Failure, Watcher
-from planforge.project.schema import Project
+from planforge.project.schema import ProjectSettings
 from planforge.project.specs import Scope, engine_specs
 from planforge.runtime.progress import Reporter
 from planforge.sources.devices import require_within_reach
@@ -32,7 +32,9 @@ class BuildResult:
 class BuildSession(Watcher):
     """Checks the inputs, probes the devices and plans. As a watcher, it then collects the steps' results."""
 
-    def __init__(self, project: Project, scope: Scope, terminal: Watcher, force: bool = False) -> None:
+    def __init__(
+        self, project: ProjectSettings, scope: Scope, terminal: Watcher, force: bool = False
+    ) -> None:
         self.planner = Planner(project)
         self.started = timestamp()
         self.force = force

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from planforge.lineage.revocations import Revocations
 from planforge.planning.watcher import Failure
-from planforge.project.schema import Project
+from planforge.project.schema import ProjectSettings
 from planforge.project.specs import EngineSpec
 from planforge.runtime.errors import InputError
 from planforge.sources.devices import Devices
@@ -58,7 +58,7 @@ class Failures:
 class Planner:
     """Works out each step's key and status. It caches what it reads: make a new one to see later changes."""
 
-    def __init__(self, project: Project) -> None:
+    def __init__(self, project: ProjectSettings) -> None:
         self.project = project
         self.store = Store(project.store)
         self.sources = Sources(project, self.store)

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from planforge.project.document import Document, Location, read_document
-from planforge.project.schema import ANCHOR_PREFIX, DEFAULT_TARGET, Project
+from planforge.project.schema import ANCHOR_PREFIX, DEFAULT_TARGET, ProjectSettings
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import expanded
 from planforge.settings import Settings, hint
@@ -23,7 +23,7 @@ def project_path(given: Path | str | None = None) -> Path:
     return path / FILE_NAME if path.is_dir() else path
 
 
-def load_project(given: Path | str | None = None) -> Project:
+def load_project(given: Path | str | None = None) -> ProjectSettings:
     path = project_path(given)
     if not path.is_file():
         raise InputError(
@@ -44,7 +44,7 @@ def load_project(given: Path | str | None = None) -> Project:
     return project
 
 
-def project_from(content: dict[str, Any], path: Path) -> Project:
+def project_from(content: dict[str, Any], path: Path) -> ProjectSettings:
     """Validates a project that exists only in memory, as though it were a file at `path`."""
     try:
         return _validated(content, path)
@@ -53,12 +53,12 @@ def project_from(content: dict[str, Any], path: Path) -> Project:
         raise InputError("\n".join(sorted(problems))) from None
 
 
-def _validated(content: dict[str, Any], path: Path) -> Project:
+def _validated(content: dict[str, Any], path: Path) -> ProjectSettings:
     content = {key: value for key, value in content.items() if not key.startswith(ANCHOR_PREFIX)}
     declared = {"targets": [DEFAULT_TARGET], "datasets": [], "models": []} | {
         key: list(value) for key, value in content.items() if isinstance(value, dict)
     }
-    return Project.model_validate(content, context={**declared, "folder": path.parent, "path": path})
+    return ProjectSettings.model_validate(content, context={**declared, "folder": path.parent, "path": path})
 
 
 def _problems(error: ValidationError, document: Document) -> Iterator[tuple[int, str]]:
@@ -89,7 +89,7 @@ def _explained(details: ErrorDetails, location: Location) -> str:
     found = details["input"]
     match details["type"]:
         case "extra_forbidden":
-            message = f"unknown key; {hint(str(location[-1]), _keys_at(Project, location[:-1]))}"
+            message = f"unknown key; {hint(str(location[-1]), _keys_at(ProjectSettings, location[:-1]))}"
         case "missing":
             message = "this key is required; add it"
         case "value_error":

@@ -25,7 +25,7 @@ class Target(Destination, Tuning, Connection):
     """A kind of device to build for."""
 
 
-class Project(Settings):
+class ProjectSettings(Settings, title="Project"):
     """A planforge project. Local paths are relative to this file."""
 
     version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value == "1" else value)] = 1

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from planforge.accuracy.settings import AccuracySettings
 from planforge.precision.formats import FORMATS
 from planforge.project.model import Budget, Model, OverriddenShapes, Shapes, Variant
-from planforge.project.schema import Project
+from planforge.project.schema import ProjectSettings
 from planforge.runtime.errors import InputError
 from planforge.settings import require_among
 
@@ -48,7 +48,7 @@ class Scope:
 EVERYTHING = Scope()
 
 
-def targets_of(project: Project, model: str, variant: str | None = None) -> list[str]:
+def targets_of(project: ProjectSettings, model: str, variant: str | None = None) -> list[str]:
     """Where a model, or one variant of it, is built, in the project's order."""
     section = project.models[model]
     return [
@@ -59,7 +59,7 @@ def targets_of(project: Project, model: str, variant: str | None = None) -> list
     ]
 
 
-def shapes_on(project: Project, model: str, target: str) -> Shapes:
+def shapes_on(project: ProjectSettings, model: str, target: str) -> Shapes:
     section = project.models[model]
     override = section.overrides.get(target)
     if not (override and override.profiles):
@@ -70,12 +70,12 @@ def shapes_on(project: Project, model: str, target: str) -> Shapes:
     )
 
 
-def tuning_on(project: Project, model: str, target: str, variant: Variant | None = None) -> Budget:
+def tuning_on(project: ProjectSettings, model: str, target: str, variant: Variant | None = None) -> Budget:
     section = project.models[model]
     return _layered(Budget(), [project.targets[target], section, variant, section.overrides.get(target)])
 
 
-def engine_spec(project: Project, model: str, variant: str, target: str) -> EngineSpec:
+def engine_spec(project: ProjectSettings, model: str, variant: str, target: str) -> EngineSpec:
     section = project.models[model]
     own = section.variants[variant]
     settings = own.model_copy(update=dict(tuning_on(project, model, target, own)))
@@ -84,7 +84,7 @@ def engine_spec(project: Project, model: str, variant: str, target: str) -> Engi
     return EngineSpec(model, variant, target, settings, shapes_on(project, model, target), by_task)
 
 
-def engine_specs(project: Project, scope: Scope = EVERYTHING) -> list[EngineSpec]:
+def engine_specs(project: ProjectSettings, scope: Scope = EVERYTHING) -> list[EngineSpec]:
     _require_known(project, scope)
     specs = [
         engine_spec(project, model, variant, target)
@@ -109,7 +109,7 @@ def _among(names: Iterable[str], chosen: Sequence[str]) -> list[str]:
     return [name for name in names if not chosen or name in chosen]
 
 
-def _require_known(project: Project, scope: Scope) -> None:
+def _require_known(project: ProjectSettings, scope: Scope) -> None:
     variants = {name: None for model in project.models.values() for name in model.variants}
     try:
         for what, chosen, known in (

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from planforge.project.schema import Project
+from planforge.project.schema import ProjectSettings
 from planforge.project.shipping import ReleaseSettings
 from planforge.project.specs import Scope, targets_of
 from planforge.runtime.errors import InputError
@@ -13,27 +13,27 @@ from planforge.runtime.files import expanded
 from planforge.settings import require_among
 
 
-def releases_of(project: Project) -> dict[str, ReleaseSettings]:
+def releases_of(project: ProjectSettings) -> dict[str, ReleaseSettings]:
     """The releases in the project file, and one for each model that is in none of them."""
     listed = {model for settings in project.releases.values() for model in settings.models}
     own = {model: ReleaseSettings(models=(model,)) for model in project.models if model not in listed}
     return own | project.releases
 
 
-def release_targets(project: Project, settings: ReleaseSettings) -> list[str]:
+def release_targets(project: ProjectSettings, settings: ReleaseSettings) -> list[str]:
     """The targets for which all of a release's models are built."""
     built = [targets_of(project, model) for model in settings.models]
     return [target for target in project.targets if all(target in targets for targets in built)]
 
 
-def require_known(project: Project, name: str, choices: Collection[str], what: str) -> str:
+def require_known(project: ProjectSettings, name: str, choices: Collection[str], what: str) -> str:
     try:
         return require_among(name, list(choices), what)
     except ValueError as error:
         raise InputError(f"In {project.path} {error}") from None
 
 
-def choose_target(project: Project, target: str | None) -> str:
+def choose_target(project: ProjectSettings, target: str | None) -> str:
     """The target named, or the project's only one."""
     if target is None and len(project.targets) > 1:
         raise InputError(f"Name a target with --target: {', '.join(project.targets)}.")
@@ -52,13 +52,13 @@ class Place:
     def __str__(self) -> str:
         return f"{self.host}:{self.folder}" if self.host else self.folder
 
-    def path(self, project: Project, *names: str) -> str:
+    def path(self, project: ProjectSettings, *names: str) -> str:
         """A path under the folder, in the form that the host's worker needs."""
         home = PurePosixPath() if self.host else project.path.parent
         return str(home.joinpath(self.folder, *names))
 
 
-def places_of(project: Project, target: str, hosts: Sequence[str] = ()) -> list[Place]:
+def places_of(project: ProjectSettings, target: str, hosts: Sequence[str] = ()) -> list[Place]:
     """A target's deployment folders: all of them, or those on the hosts named."""
     section = project.targets[target]
     if section.deploy_to is None:
@@ -75,7 +75,7 @@ def places_of(project: Project, target: str, hosts: Sequence[str] = ()) -> list[
     ]
 
 
-def _local(project: Project, folder: str) -> str:
+def _local(project: ProjectSettings, folder: str) -> str:
     home = Path(os.path.normpath(project.path.parent))
     path = Path(os.path.normpath(home / expanded(folder)))
     if path.is_relative_to(os.path.normpath(project.store)):

@@ -4,7 +4,7 @@ from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Literal
 
-from planforge.project.schema import Project
+from planforge.project.schema import ProjectSettings
 from planforge.releases.catalogue import Place
 from planforge.releases.release import Release
 from planforge.runtime.deploy.deployment import CURRENT
@@ -74,10 +74,10 @@ class Site:
     def is_held(self) -> bool:
         return any(entry.holds for entry in (self.last, self.pending) if entry)
 
-    def path(self, project: Project) -> str:
+    def path(self, project: ProjectSettings) -> str:
         return self.place.path(project, self.name)
 
-    def live_path(self, project: Project) -> str:
+    def live_path(self, project: ProjectSettings) -> str:
         return self.place.path(project, self.name, CURRENT)
 
     def expected(self, found: str | None) -> str | None:

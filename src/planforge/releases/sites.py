@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from planforge.project.schema import Project
+from planforge.project.schema import ProjectSettings
 from planforge.releases.catalogue import Place, places_of, release_targets, releases_of
 from planforge.releases.ledger import Ledger, Site
 from planforge.runtime.errors import InputError
@@ -11,7 +11,7 @@ from planforge.runtime.errors import InputError
 class Sites:
     """A host or a target that has left the project file is never contacted, so it has none."""
 
-    def __init__(self, project: Project, ledger: Ledger) -> None:
+    def __init__(self, project: ProjectSettings, ledger: Ledger) -> None:
         self._project, self._ledger = project, ledger
         self._places = {target: _places(project, target) for target in project.targets}
         self._named = {place for places in self._places.values() for place in places}
@@ -43,7 +43,7 @@ class Sites:
         return None
 
 
-def _places(project: Project, target: str) -> list[Place]:
+def _places(project: ProjectSettings, target: str) -> list[Place]:
     with suppress(InputError):  # it has no `deploy_to`, or one that a deployment refuses
         return places_of(project, target)
     return []

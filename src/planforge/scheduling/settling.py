@@ -7,7 +7,7 @@ from pathlib import Path
 
 from planforge.datasets.listing import sources_of
 from planforge.datasets.settings import DatasetSettings
-from planforge.project.schema import Project
+from planforge.project.schema import ProjectSettings
 from planforge.runtime.errors import InputError
 from planforge.steps.core.step import Step
 
@@ -15,7 +15,7 @@ from planforge.steps.core.step import Step
 class Settling:
     """Finds inputs that changed lately. Take `now` before planning, so settled files are as hashed."""
 
-    def __init__(self, project: Project, now: float) -> None:
+    def __init__(self, project: ProjectSettings, now: float) -> None:
         self._project = project
         self._settled_before = now - project.watch.settle
         self._datasets: dict[str, str | None] = {}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from planforge.project.schema import Project
+from planforge.project.schema import ProjectSettings
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.messages import Request
 from planforge.runtime.progress import SILENT, Reporter
@@ -26,7 +26,7 @@ class NeverReachedError(PlanforgeError):
 
 
 class Devices:
-    def __init__(self, project: Project, store: Store) -> None:
+    def __init__(self, project: ProjectSettings, store: Store) -> None:
         self._project = project
         self._store = store
         self._notes = store.notes("devices")
@@ -84,13 +84,13 @@ class Devices:
             list(pool.map(ask, set(targets)))
 
 
-def within_reach(project: Project, target: str) -> bool:
+def within_reach(project: ProjectSettings, target: str) -> bool:
     """In a fleet, a target without `ssh` is the machine that serves its queue, and no other."""
     served = os.environ.get(SERVES_VARIABLE, "").split(",")
     return not project.fleet or bool(project.targets[target].ssh) or target in served
 
 
-def require_within_reach(project: Project, targets: Iterable[str]) -> None:
+def require_within_reach(project: ProjectSettings, targets: Iterable[str]) -> None:
     if elsewhere := sorted({target for target in targets if not within_reach(project, target)}):
         raise InputError(
             f"This project has `fleet: true`, so only the machine that serves its queue can act as target "

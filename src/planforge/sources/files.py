@@ -16,7 +16,7 @@ from planforge.datasets.labels.files import LabelFiles, find_labels
 from planforge.datasets.listing import ONLY_FILE, Pool, Sample, hold_out, list_dataset, numbered_as, spread
 from planforge.datasets.sentences import TextSummary, summarise_text
 from planforge.graph.signature import Signature
-from planforge.project.schema import Project
+from planforge.project.schema import ProjectSettings
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Shape
 from planforge.store.documents import digest_of, plain, typed
@@ -113,7 +113,7 @@ def _contents(sample: dict[str, Any]) -> str:
 class Sources:
     """Each file is looked at once, so all steps agree on what it holds. Only `save` writes anything."""
 
-    def __init__(self, project: Project, store: Store) -> None:
+    def __init__(self, project: ProjectSettings, store: Store) -> None:
         self._project = project
         self._store = store
         self._files: dict[str, HashedFile] = {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from planforge.project.model import OnTarget, PluginSettings
-from planforge.project.schema import Project
+from planforge.project.schema import ProjectSettings
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import expanded
 from planforge.runtime.messages import Plugin
@@ -25,13 +25,13 @@ class Library:
     on_target: bool
 
 
-def files_on_target(project: Project, target: str) -> tuple[str, ...]:
+def files_on_target(project: ProjectSettings, target: str) -> tuple[str, ...]:
     """The libraries that a target holds itself, and so must hash itself."""
     chosen = (_for_target(plugin, target) for model in project.models.values() for plugin in model.plugins)
     return tuple(sorted({library.on_target for library in chosen if isinstance(library, OnTarget)}))
 
 
-def find_library(project: Project, settings: PluginSettings, target: str) -> Path | str:
+def find_library(project: ProjectSettings, settings: PluginSettings, target: str) -> Path | str:
     """A plugin's library for a target: a `Path` on this machine, or a `str` for a path on the target."""
     chosen = _for_target(settings, target)
     if chosen is None:

@@ -13,7 +13,7 @@ from planforge.precision.formats import Precision, needs_ranges
 from planforge.project.guesses import is_batch
 from planforge.project.model import Shapes, Variant
 from planforge.project.profiles import model_inputs, resolve_profiles
-from planforge.project.schema import Project
+from planforge.project.schema import ProjectSettings
 from planforge.project.specs import EngineSpec, engine_spec, shapes_on, targets_of, tuning_on
 from planforge.runtime.decoding.heads import class_names
 from planforge.runtime.errors import InputError
@@ -36,7 +36,7 @@ class Layout(NamedTuple):
 
 
 class ModelPlan:
-    def __init__(self, project: Project, name: str, sources: Sources, devices: Devices) -> None:
+    def __init__(self, project: ProjectSettings, name: str, sources: Sources, devices: Devices) -> None:
         self.project = project
         self.name = name
         self.section = project.models[name]
