@@ -39,6 +39,7 @@ def pytest_configure():
     # Containers often turn bytecode off, and each of the tests' processes would then compile planforge again.
     sys.dont_write_bytecode = False
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # or an S3 client without keys asks the network for some
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, on the other tests' cores
 
 
