@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from planforge import __version__
-from planforge.cli import auditing, building, converting, reporting, setup, shipping, upkeep
+from planforge.cli import auditing, building, converting, reporting, setup, sharing, shipping, upkeep
 from planforge.cli.terminal import complain, say
 from planforge.planning.watcher import heed_interrupts
 from planforge.runtime.errors import PlanforgeError
@@ -27,6 +27,8 @@ _COMMANDS: list[Callable[..., None]] = [
     auditing.audit,
     auditing.lineage,
     auditing.revoke,
+    sharing.push,
+    sharing.pull,
     upkeep.verify,
     upkeep.gc,
     shipping.keygen,
