@@ -21,7 +21,7 @@ from planforge.planning.relay import beside
 from planforge.planning.watcher import Watcher
 from planforge.project.loader import load_project
 from planforge.resources.instance import open_instance
-from planforge.resources.store import FORCE_TAG
+from planforge.resources.store import FORCE_TAG, OFFLINE_TAG
 from planforge.runtime.errors import PlanforgeError
 
 _MIRROR_SECONDS = 5  # the sensor `follow_up` does the rest
@@ -31,18 +31,23 @@ _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}  # the 
 def execute(build: BuildSession) -> None:
     """Each target after the first gets a process: two runs in one can deadlock in Dagster's logging."""
     by_target: dict[str | None, list[Launch]] = {}
-    visits = ((status, build.to_visit(status)) for status in build.before)
+    visits = (
+        (status, build.to_visit(status))
+        for status in build.before
+        if build.is_cut_off(status) or not status.outage
+    )
     for launch in launches(build.planner, UNPREFIXED, visits):
         by_target.setdefault(launch.target, []).append(launch)
     first, *others = list(by_target.values()) or [[]]
-    tags = {FORCE_TAG: build.started} if build.force else {}
+    offline = {OFFLINE_TAG: "true"} if build.is_offline else {}
+    tags = offline | ({FORCE_TAG: build.started} if build.force else {})
     with launcher_for(build.planner, build) as launcher:
         with ExitStack() as running:
             for wanted in others:
                 task = partial(_run, build.planner.project.path, wanted, tags)
                 running.enter_context(beside(task, build, partial(_died, build, str(wanted[0].target))))
             launcher.run(first, tags)
-        launcher.run([table_launch(UNPREFIXED)], {})
+        launcher.run([table_launch(UNPREFIXED)], offline)
         launcher.mirror()
 
 

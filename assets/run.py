@@ -35,7 +35,18 @@ class AssetRun:
         self.target = context.partition_key if context.has_partition_key else None
 
     def device(self, target: str) -> KnownDevice:
-        return self.gpu.device(target, self.log.reporter(target))
+        """With a remote, a run goes on without a device that does not answer, unless it is only a probe."""
+        reporter, devices = self.log.reporter(target), self.planner.devices
+        try:
+            return self.gpu.device(target, reporter)
+        except PlanforgeError as error:
+            if not self.planner.project.remote or self.context.run.asset_selection == {self.names.device}:
+                raise
+            if remote := self.store.runner(self.context, self.gpu).remote:
+                remote.device(devices, target)
+            if not devices.last_known(target):
+                raise
+            return devices.assume(target, str(error), reporter)
 
     def source(self, asset: AssetKey, target: str | None = None) -> Shown:
         if asset[0] != "datasets":

@@ -26,6 +26,8 @@ Context = dg.AssetExecutionContext | dg.AssetCheckExecutionContext
 _SECONDS_BETWEEN_PROGRESS = 5.0  # each line is a row in Dagster's database
 FORCE_TAG = "planforge/force"
 """On a run: make again the selected assets, unless they were made since the run, or this tag's time."""
+OFFLINE_TAG = "planforge/offline"
+"""On a run, set to true: its steps take nothing from the remote."""
 PROJECT_TAG = "planforge/project"
 """On a run: its project file. Several projects may share one Dagster instance."""
 
@@ -122,7 +124,8 @@ class StoreResource(dg.ConfigurableResource["StoreResource"]):
 
     def runner(self, context: Context, gpu: DeviceAccess) -> Runner:
         log = self.log(context)
-        self._runner = self._runner or Runner(self.project.planner, log, context.run.run_id, gpu)
+        offline = context.run.tags.get(OFFLINE_TAG) == "true"
+        self._runner = self._runner or Runner(self.project.planner, log, context.run.run_id, gpu, offline)
         return self._runner
 
     def forced_since(self, context: Context) -> str:

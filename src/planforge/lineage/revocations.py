@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 from planforge.lineage.ancestry import Ancestry, products, title_of
 from planforge.store.blobs import DamagedRecordError
-from planforge.store.journal import Journal, JournalSnapshot
+from planforge.store.journals import REVOCATIONS, Journals, MergedSnapshot
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
@@ -21,30 +21,41 @@ class Revocation:
     time: str
     by: str
 
+    def came_after(self, step: Manifest) -> bool:
+        """The store that revoked may not have known of a step that ran elsewhere."""
+        return step.id in self.steps or step.created < self.time
+
     def about(self, what: str) -> str:
         why = f": {self.reason}" if self.reason else ""
         return f"{what} ({self.sha256[:12]}) was revoked on {self.time[:10]} by {self.by}{why}"
 
 
 class Revocations:
-    """The store's revocations, read once. While there are none, no method reads a manifest."""
+    """All writers' revocations, read once. While there are none, no method reads a manifest."""
 
     def __init__(self, store: Store) -> None:
-        self.journal = Journal(store.root / "revocations.jsonl")
+        self.journal = Journals(store.root, REVOCATIONS)
         self._ancestry = Ancestry(store)
         self._behind: dict[str, dict[str, str]] = {}
 
     @cached_property
-    def snapshot(self) -> JournalSnapshot:
+    def snapshot(self) -> MergedSnapshot:
         return self.journal.read()
 
     @cached_property
     def by_digest(self) -> dict[str, Revocation]:
-        found = {}
+        found: dict[str, Revocation] = {}
         for entry in self.snapshot.entries():
             with suppress(TypeError, KeyError):  # edited, which `snapshot.damage` tells
-                found[entry["sha256"]] = Revocation(**entry)
+                own = Revocation(*(entry[each.name] for each in fields(Revocation)))
+                first = found.get(own.sha256)
+                found[own.sha256] = replace(first, steps=first.steps + own.steps) if first else own
         return found
+
+    def reread(self) -> None:
+        self._behind.clear()
+        for stale in ("snapshot", "by_digest"):
+            self.__dict__.pop(stale, None)
 
     def revoke(self, digest: str, reason: str, makers: Iterable[Manifest]) -> None:
         if digest not in self.by_digest:
@@ -71,7 +82,7 @@ class Revocations:
             repeated = {
                 digest
                 for digest in behind.keys() & products(step).values()
-                if step.id not in self.by_digest[digest].steps
+                if not self.by_digest[digest].came_after(step)
             }
             unavoidable = repeated | self._inherited(parents).keys()
         except DamagedRecordError:

@@ -27,7 +27,7 @@ from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
 _WRITTEN_UNDER_LOCK = ("objects", "records", "results", "made/*", "findings/*", "notes/heads")
-_WRITTEN_ANY_TIME = ("cache", "notes/*", "history", "table")
+_WRITTEN_ANY_TIME = ("cache", "notes/*", "history", "table", "journals/*")
 
 
 @dataclass(frozen=True)

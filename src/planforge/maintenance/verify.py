@@ -17,6 +17,7 @@ from planforge.store.blobs import Blobs, DamagedRecordError
 from planforge.store.store import Store
 
 _REBUILD = "`planforge build` makes it again"
+_PULL = "`planforge pull` fetches it again"
 _RESTORE = "restore it from a backup"
 
 
@@ -55,14 +56,17 @@ def verify(planner: Planner, accept_edits: bool = False, reporter: Reporter = SI
         store.hashes.forget(str(store.objects.path(digest)))
     planner.sources.save()
     edited = f"{_RESTORE}, or accept it as it is with `planforge verify --accept-edits`"
+    snapshots = [journal.read() for journal in journals]
+    restore = f"{_PULL} if the remote has it; or else {_RESTORE}" if planner.project.remote else _RESTORE
     problems = [
         *_problems(store.objects, objects, needed),
-        *_problems(store.records, records, dict.fromkeys(referred | records.keys(), _RESTORE)),
+        *_problems(store.records, records, dict.fromkeys(referred | records.keys(), restore)),
         *(
-            Problem(str(each.path), "edited", f"{damage}; {edited}")
-            for each in journals
-            if (damage := each.read().damage)
+            Problem(str(snapshot.own.path), "edited", f"{damage}; {edited}")
+            for snapshot in snapshots
+            if (damage := snapshot.own.damage)
         ),
+        *(Problem(str(path), "edited", _PULL) for snapshot in snapshots for path in snapshot.damaged),
     ]
     harmless = dict.fromkeys(set(damaged) - needed.keys(), "nothing depends on it")
     return Verified(len(objects), len(records), problems, list(_problems(store.objects, objects, harmless)))
@@ -97,7 +101,9 @@ def _needed_objects(planner: Planner, ledger: Ledger) -> dict[str, str]:
         for result in results(planner)
         for digest in result.outputs.values()
     }
-    live = {site.live for site in ledger.sites}
+    # A release that another writer made or deployed may never have been fetched.
+    own = {entry.release for entry in ledger.own_entries if entry.event == "release"}
+    live = own & {site.live for site in ledger.sites if site.last in ledger.own_entries}
     for release_id in kept_releases(planner.project, ledger):
         with suppress(DamagedRecordError):  # reported with the damaged records
             release = ledger.release(release_id)

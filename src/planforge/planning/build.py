@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from planforge.planning.fetching import fetch_devices, fetch_results, remote_of
 from planforge.planning.planner import Planner
 from planforge.planning.status import EngineStatus, engine_status
 from planforge.planning.watcher import Failure, Watcher
@@ -47,13 +48,28 @@ class BuildSession(Watcher):
         require_within_reach(project, (spec.target for spec in specs))
         self.planner.check_sources(specs)
         self.planner.devices.refresh_all((spec.target for spec in specs), terminal.reporter("devices"))
+        remote = remote_of(self.planner, terminal.reporter("remote"))
+        if remote:
+            fetch_devices(self.planner, remote, specs)
+            for step in fetch_results(self.planner, remote, [] if force else specs):
+                terminal.reporter(str(step.slot)).log("info", "taken from the remote")
+        self.is_offline = bool(remote and remote.error)
+        """Whether the remote failed, so that the build's runs need not wait for it again."""
         self.before = [engine_status(self.planner, spec) for spec in specs]
+        for status in self.before:
+            if status.outage and not self.is_cut_off(status):
+                self.planner.devices.assume(status.spec.target, status.outage, terminal.reporter("devices"))
         self.planner.sources.save()
 
     @property
     def has_work(self) -> bool:
         """Whether any run is needed. An unreachable target gets one, so that Dagster shows its failure."""
-        return any(status.outage or self.to_visit(status) for status in self.before)
+        return any(self.is_cut_off(status) or self.to_visit(status) for status in self.before)
+
+    def is_cut_off(self, status: EngineStatus) -> bool:
+        """Whether an engine fails for want of its device. With a remote, one that is all there does not."""
+        is_complete = bool(status.steps) and not (status.due or self.force)
+        return bool(status.outage) and not (self.planner.project.remote and is_complete)
 
     def to_visit(self, status: EngineStatus) -> list[Step]:
         if status.outage or not status.steps:
@@ -74,6 +90,8 @@ class BuildSession(Watcher):
         self.planner.reassess()
         after = [engine_status(self.planner, status.spec) for status in self.before]
         self.planner.sources.save()
+        if self._made and self.planner.project.remote:
+            self.reporter("remote").log("info", "what was made here is shared once you run `planforge push`")
         return [self._result(status) for status in after]
 
     def reporter(self, subject: str) -> Reporter:
@@ -94,7 +112,8 @@ class BuildSession(Watcher):
     def _result(self, status: EngineStatus) -> BuildResult:
         # Not all failures are on record: a forced step keeps its old result, and the disk may be full.
         seen = (self._failures.get(step.slot) for step in with_ancestors(*status.steps))
-        failure = Failure(status.outage) if status.outage else next(filter(None, seen), status.failure)
+        outage = self.is_cut_off(status) and status.outage
+        failure = Failure(outage) if outage else next(filter(None, seen), status.failure)
         if failure:
             return BuildResult(status, "failed", failure)
         lost = self._lost.get(status.spec.target)

@@ -116,9 +116,10 @@ class Planner:
         self._require_unrevoked(step)
         return self._unrevoked(self._stored(step, step.key(parents), parents), parents)
 
-    def reassess(self) -> None:
-        """Forget each step's status, to see the results that were stored meanwhile."""
-        self._statuses.clear()
+    def reassess(self, *steps: Step) -> None:
+        """Forget the status of these steps, or of all, to see the results that were stored meanwhile."""
+        for step in steps or list(self._statuses):
+            self._statuses.pop(step, None)
 
     def _check(self, spec: EngineSpec) -> list[VariantStep]:
         model, place = self._models[spec.model], (spec.model, spec.variant, spec.target)

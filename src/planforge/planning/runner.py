@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from planforge import __version__
+from planforge.planning.fetching import remote_of
 from planforge.planning.planner import Planner
 from planforge.planning.watcher import NOBODY, Failure, TransientError, Watcher
 from planforge.runtime.errors import PlanforgeError
@@ -30,7 +31,9 @@ class Runner:
         watcher: Watcher = NOBODY,
         run: str | None = None,
         gpu: DeviceAccess | None = None,
+        offline: bool = False,
     ) -> None:
+        self.remote = None if offline else remote_of(planner, watcher.reporter("remote"))
         self._gpu = gpu or planner.devices
         self._planner = planner
         self._store = planner.store
@@ -80,9 +83,15 @@ class Runner:
         self._store.create()
         reporter = self._watcher.reporter(str(step.slot))
         with self._sole_maker(key, reporter), self._store.scratch() as scratch:
+            if self.remote:
+                self.remote.connect()
             result = self._planner.reusable(step, parents)
+            if self.remote and not (result or newer_than) and (result := self.remote.result(step, parents)):
+                reporter.log("info", "taken from the remote")
             # A date in the future comes from a wrong clock, and says nothing of when it was made.
             if result is None or (newer_than and not newer_than <= result.created <= timestamp()):
+                if self.remote:
+                    self.remote.timing_cache(step)
                 result = self._commit(step, key, self._context(step, dict(parents), scratch, reporter))
                 self._watcher.made(step.slot, result)
             if is_head:

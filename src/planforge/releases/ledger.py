@@ -2,6 +2,7 @@
 
 from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cached_property
+from pathlib import PurePosixPath
 from typing import Literal
 
 from planforge.project.schema import ProjectSettings
@@ -11,7 +12,7 @@ from planforge.runtime.deploy.deployment import CURRENT
 from planforge.runtime.errors import InputError
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.documents import typed
-from planforge.store.journal import Journal, JournalSnapshot
+from planforge.store.journals import LEDGER, Journals, MergedSnapshot, Writer
 from planforge.store.store import Store
 
 Event = Literal["release", "deploy", "rollback"]
@@ -50,6 +51,30 @@ _REQUIRED = {each.name for each in fields(Entry) if each.default is MISSING}
 
 def _is_well_typed(line: dict[str, object]) -> bool:
     return all(isinstance(value, str) or name == "pinned" for name, value in line.items())
+
+
+def _seen_from(here: Writer, entry: Entry, writer: Writer) -> Entry:
+    """Another writer's "this machine" is not this one, and its project's folder is not this project's."""
+    if entry.host or entry.folder is None or writer == here:
+        return entry
+    if writer.machine == here.machine and PurePosixPath(entry.folder).is_absolute():
+        return entry
+    return replace(entry, host=writer.machine, folder=str(PurePosixPath(writer.project, entry.folder)))
+
+
+def _checked(record: object, entry: Entry) -> Release | None:
+    """A record may come from the remote, and the names in it become paths on hosts and in exports."""
+    try:
+        release = typed(Release, record)
+    except ValueError:
+        return None
+    names = [*release.files, *release.models]
+    for member in release.models.values():
+        names += filter(None, (member.engine, member.calibration_cache, member.runtime_cache))
+        names += (plugin.library for plugin in member.plugins if not plugin.on_target)
+    is_plain = all(name not in ("", ".", "..") and not {"/", "\0"} & set(name) for name in names)
+    is_named = (release.id, release.name, release.target) == (entry.release, entry.name, entry.target)
+    return release if is_plain and is_named else None
 
 
 @dataclass
@@ -113,23 +138,37 @@ class Site:
 
 
 class Ledger:
-    """The ledger as first read. Entries that others append are seen only after this object's own."""
+    """All writers' ledgers as first read. Later entries are seen only after this object's own."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.journal = Journal(store.root / "ledger.jsonl")
+        self.journal = Journals(store.root, LEDGER)
         self._releases: dict[str, Release] = {}
 
     @cached_property
-    def snapshot(self) -> JournalSnapshot:
+    def snapshot(self) -> MergedSnapshot:
         return self.journal.read()
 
     @cached_property
     def entries(self) -> list[Entry]:
-        # A line with other fields was edited, which `damage` reports.
-        lines = (line for line in self.snapshot.entries() if _REQUIRED <= line.keys() <= _FIELDS)
-        checked = filter(_is_well_typed, lines) if self.snapshot.was_edited else lines
-        return [Entry(**line) for line in checked]
+        return [entry for entry, _ in self._written]
+
+    @cached_property
+    def own_entries(self) -> list[Entry]:
+        """Those that this store wrote."""
+        return [entry for entry, writer in self._written if writer is None]
+
+    @cached_property
+    def _written(self) -> list[tuple[Entry, Writer | None]]:
+        was_edited, found = self.snapshot.own.was_edited, list[tuple[Entry, Writer | None]]()
+        for line, writer in self.snapshot.written:
+            if writer:
+                entry = Entry(**{name: line[name] for name in line.keys() & _FIELDS})
+                found.append((_seen_from(self.journal.writer, entry, writer), writer))
+            # A line with other fields was edited, which `damage` reports.
+            elif _REQUIRED <= line.keys() <= _FIELDS and (not was_edited or _is_well_typed(line)):
+                found.append((Entry(**line), None))
+        return found
 
     @cached_property
     def published(self) -> dict[str, Entry]:
@@ -137,8 +176,9 @@ class Ledger:
         found: dict[str, Entry] = {}
         for entry in self.entries:
             if entry.event == "release":
-                found.pop(entry.release, None)
-                found[entry.release] = entry
+                # Two writers may each have described the same release. The first description stands.
+                first = found.pop(entry.release, entry)
+                found[entry.release] = entry if first is entry else replace(entry, record=first.record)
         return found
 
     @cached_property
@@ -159,7 +199,7 @@ class Ledger:
     def append(self, entry: Entry) -> None:
         written = {name: getattr(entry, name) for name in _FIELDS - {"time", "by"}}
         self.journal.append({name: value for name, value in written.items() if value})
-        for stale in ("snapshot", "entries", "published", "sites"):
+        for stale in ("snapshot", "_written", "entries", "own_entries", "published", "sites"):
             self.__dict__.pop(stale, None)
 
     def ids(self, name: str, target: str) -> list[str]:
@@ -174,8 +214,13 @@ class Ledger:
                 raise DamagedRecordError(
                     f"{self.journal.path} lacks release {release_id}. Restore it from a backup."
                 )
-            record = self.store.records.get(entry.record)
-            self._releases[release_id] = typed(Release, record)
+            release = _checked(self.store.records.get(entry.record), entry)
+            if release is None:
+                raise DamagedRecordError(
+                    f"The record {self.store.records.path(entry.record)} is not a sound description of "
+                    f"release {release_id}, so it is not used. Find out how {entry.by} made it."
+                )
+            self._releases[release_id] = release
         return self._releases[release_id]
 
     def find(self, name: str, prefix: str) -> Release:

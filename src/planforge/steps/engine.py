@@ -151,15 +151,25 @@ class EngineStep(VariantStep):
             state={"timing_cache": built.timing_cache, "timing_cache_read": earlier if built.warm else None},
         )
 
+    def has_timing_cache(self, store: Store) -> bool:
+        """Whether its last build left one that the next can use."""
+        last = store.head(self.slot)
+        return bool(last and (digest := self._cache_of(last)) and store.holds(digest))
+
+    def _cache_of(self, engine: Manifest) -> str | None:
+        same_device = EngineConfig.of(engine).device == self.config.device
+        return engine.state.get("timing_cache") if same_device else None
+
     def _earlier_timing_cache(self, context: StepContext) -> Path | None:
         store = context.store
-        if last := store.head(self.slot):
-            if context.is_revoked(last):  # its tactics may be what was wrong with it
-                return None
-            same_device = EngineConfig.of(last).device == self.config.device
-            digest = last.state.get("timing_cache") if same_device else None
-        else:
-            digest = store.notes("offered").read(self.slot.note_name, str)
+        last = store.head(self.slot)
+        if last and context.is_revoked(last):  # its tactics may be what was wrong with it
+            return None
+        digest = self._cache_of(last) if last else store.notes("offered").read(self.slot.note_name, str)
+        if not (digest and store.holds(digest)):
+            lender = store.readable(store.notes("lent").get(self.slot.note_name))
+            lent = self._cache_of(lender) if lender and not context.is_revoked(lender) else None
+            digest = lent if lent and store.holds(lent) else digest
         if digest and not store.holds(digest):
             context.warn(["the last timing cache is missing or damaged, so this build starts cold"])
             return None
@@ -199,3 +209,8 @@ def layers_of(store: Store, engine: Manifest) -> list[Layer]:
 def offer_timing_cache(store: Store, slot: Slot, cache: bytes) -> None:
     """Give an engine that this store has never built a cache from elsewhere to start from."""
     store.notes("offered").put(slot.note_name, store.objects.put_bytes(cache))
+
+
+def lend_timing_cache(store: Store, slot: Slot, engine: Manifest) -> None:
+    """Let an engine with no cache of its own start from that of one which another machine built."""
+    store.notes("lent").put(slot.note_name, engine.id)

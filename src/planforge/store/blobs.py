@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from planforge.runtime.files import read_or_empty, replacing, sha256, sync
 from planforge.store.documents import encode
 
 _READ_ONLY = 0o444
+is_digest = re.compile("[0-9a-f]{64}").fullmatch
 
 
 class DamagedRecordError(PlanforgeError):
@@ -29,6 +31,8 @@ class Blobs:
     folder: Path
 
     def path(self, digest: str) -> Path:
+        if not is_digest(digest):  # a record from a remote may name any path
+            raise DamagedRecordError(f"A record names the file {digest!r}, which is no SHA-256.")
         return self.folder / digest
 
     def digests(self) -> Iterator[str]:
@@ -48,12 +52,21 @@ class Objects(Blobs):
     def take(self, path: Path) -> str:
         """Move in a file from the store's own scratch space."""
         digest = sha256(path)
+        self._move_in(path, digest)
+        return digest
+
+    def take_if(self, path: Path, digest: str) -> bool:
+        """The same, but only if it has this digest."""
+        if is_right := sha256(path) == digest:
+            self._move_in(path, digest)
+        return is_right
+
+    def _move_in(self, path: Path, digest: str) -> None:
         path.chmod(_READ_ONLY)
         sync(path)
         self.folder.mkdir(exist_ok=True)
         path.replace(self.path(digest))
         sync(self.folder)
-        return digest
 
     def copy_out(self, digest: str, destination: Path) -> None:
         """Write an object somewhere else, whole and verified or not at all."""
@@ -73,9 +86,13 @@ class Records(Blobs):
     def put(self, value: Any) -> str:
         return self.put_bytes(encode(value))
 
-    def get(self, digest: str) -> Any:
+    def whole(self, digest: str) -> bytes | None:
+        """A record's bytes, or None if it is missing or damaged."""
         data = read_or_empty(self.path(digest))
-        if hashlib.sha256(data).hexdigest() != digest:
+        return data if hashlib.sha256(data).hexdigest() == digest else None
+
+    def get(self, digest: str) -> Any:
+        if (data := self.whole(digest)) is None:
             raise DamagedRecordError(
                 f"The record {self.path(digest)} is missing or damaged. Restore it from a backup, "
                 "or run `planforge build` to make again what is current."

@@ -55,6 +55,15 @@ class JournalSnapshot:
             parsed = map(_parsed, lines)
         return [entry for entry in parsed if isinstance(entry, dict) and entry.pop("_previous", None)]
 
+    def identified(self) -> dict[str, dict[str, Any]]:
+        """The same entries, by the digests of their lines."""
+        parsed = zip(self.digests[1:], self.lines, map(_parsed, self.lines), strict=True)
+        return {
+            digest: entry
+            for digest, line, entry in parsed
+            if _ACCEPTED not in line and isinstance(entry, dict) and entry.pop("_previous", None)
+        }
+
     @cached_property
     def digests(self) -> list[str]:
         return [_START, *map(_digest, self.lines)]

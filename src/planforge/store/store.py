@@ -84,11 +84,17 @@ class Store:
     def commit(self, manifest: Manifest) -> None:
         """Publish a step whose objects are stored. The last write, to `results`, makes it visible."""
         self.records.put(manifest)
-        for digest in {*manifest.outputs.values(), *manifest.state.values()}:
-            write_atomically(self._makers(digest) / manifest.id, b"")
-        if "engine" in manifest.parents:
-            write_atomically(self.root / "findings" / manifest.parents["engine"] / manifest.id, b"")
+        self.index(manifest)
         self.results.put(manifest.key, manifest.id)
+
+    def index(self, manifest: Manifest) -> None:
+        """Make a stored manifest part of the lineage, without making it the result for its key."""
+        folders = [self._makers(digest) for digest in {*manifest.outputs.values(), *manifest.state.values()}]
+        if "engine" in manifest.parents:
+            folders.append(self.root / "findings" / manifest.parents["engine"])
+        for folder in folders:
+            if not (folder / manifest.id).exists():
+                write_atomically(folder / manifest.id, b"")
 
     def makers(self, digest: str) -> list[Manifest]:
         """The steps that made an object, oldest first. They outlive the object."""

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any
 
 from planforge.runtime.device.stamp import Dependencies, Stamp, Survey, stamp
@@ -39,6 +40,13 @@ def last_known(notes: Notes, worker: Worker) -> KnownDevice | None:
     """The device as it was last seen through these connection settings. Starts nothing."""
     note = _read(notes, worker)
     return note.known if note and note.settings == _settings(worker.connection) else None
+
+
+def shared_name(worker: Worker, home: Path) -> str:
+    """Equal wherever a project is checked out, as long as the target's settings are. `home` is its folder."""
+    python = worker.connection.python
+    moved = worker.connection.model_copy(update={"python": python and python.removeprefix(f"{home}/")})
+    return digest_of([worker.name, _settings(moved)])
 
 
 def observe(

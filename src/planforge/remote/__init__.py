@@ -1,0 +1,1 @@
+"""Sharing a store through `remote`: results, lineage, the ledger and revocations."""

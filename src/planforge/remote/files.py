@@ -1,0 +1,209 @@
+"""The remote's files, through fsspec. Each appears whole or not at all, and a dead server is given up."""
+
+import json
+import re
+import secrets
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from multiprocessing import TimeoutError as NoAnswerError
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from posixpath import dirname
+from typing import TypeVar
+
+from planforge.runtime.errors import InputError, PlanforgeError
+from planforge.runtime.files import TEMPORARY_PREFIX, replacing
+from planforge.runtime.progress import SILENT, Reporter
+from planforge.store.store import Store
+from planforge.store.urls import open_url
+
+FORMAT = 1
+PATIENCE_SECONDS = 8.0
+"""How long the remote has to answer a small request. A transfer may take any time while it does."""
+_OPENING_SECONDS = 20.0  # most of it goes on imports
+_MARKER = "remote.json"
+_THREADS = 8
+_MOST_ASKED_SINGLY = 100  # about more files, it is quicker to list their folder
+
+Value = TypeVar("Value")
+
+
+class RemoteError(PlanforgeError):
+    """The remote could not be read or written."""
+
+
+class RemoteSettingError(RemoteError, InputError):
+    """`remote` names something that cannot be a remote."""
+
+
+def shown(text: str) -> str:
+    """Without the passwords and tokens that its URLs may hold."""
+    return re.sub(r"://(?:[^/\s]*@)?([^?\s]*)(?:\?\S*)?", r"://\1", text)
+
+
+class RemoteFiles:
+    """Names are relative to the remote. Only with `create` may it be a folder that does not exist yet."""
+
+    def __init__(self, url: str, store: Store, reporter: Reporter = SILENT, create: bool = False) -> None:
+        self.url, self._reporter = shown(url), reporter
+        self._files, root = self._promptly(partial(open_url, url), _OPENING_SECONDS)
+        self._root = str(root).rstrip("/")
+        self._is_local = bool(getattr(self._files, "local_file", False))
+        self._has_buckets = bool(self._files.async_impl)
+        marker = self._promptly(partial(self._read, _MARKER), PATIENCE_SECONDS)
+        self._is_marked = marker is not None
+        self._store, self._seen = store, store.notes("remote")
+        if marker is not None:
+            self._require_known_format(marker)
+            self._remember()
+        else:
+            self._require_new(create)
+
+    def listing(self, folder: str) -> dict[str, int]:
+        """The sizes of the files under a folder, by their names within it. Those names may be anything."""
+        return self._each([partial(self._list, folder)])[0]
+
+    def read(self, names: Collection[str]) -> dict[str, bytes | None]:
+        """None for a file that is not there."""
+        return dict(zip(names, self._each([partial(self._read, name) for name in names]), strict=True))
+
+    def download(self, wanted: Mapping[str, Path]) -> None:
+        """A file that is not there is left out."""
+        self._each([partial(self._download, *pair) for pair in wanted.items()], "downloading")
+
+    def lacking(self, folder: str, sizes: Mapping[str, int]) -> set[str]:
+        """Those of a folder's files that are absent, or have another size."""
+        if len(sizes) > _MOST_ASKED_SINGLY:
+            found: Mapping[str, int | None] = self.listing(folder)
+        else:
+            asked = self._each([partial(self._size, f"{folder}/{name}") for name in sizes])
+            found = dict(zip(sizes, asked, strict=True))
+        return {name for name, size in sizes.items() if found.get(name) != size}
+
+    def upload(self, contents: Mapping[str, Path | bytes]) -> None:
+        self.mark()
+        self._each([partial(self._write, *pair) for pair in contents.items()], "uploading", "written")
+
+    def mark(self) -> None:
+        """Make the place a remote, if it is not one yet."""
+        if not self._is_marked:
+            marker = json.dumps({"format": FORMAT}).encode()
+            self._each([partial(self._write, _MARKER, marker)], verb="written")
+            self._is_marked = True
+            self._remember()
+
+    def _list(self, folder: str) -> dict[str, int]:
+        start = f"{self._root}/{folder}/"
+        strictly = {} if self._has_buckets else {"on_error": "raise"}  # or an unreadable folder is empty
+        try:
+            found = self._files.find(start[:-1], detail=True, **strictly)
+        except FileNotFoundError:
+            return {}
+        return {path.removeprefix(start): info.get("size", 0) for path, info in found.items()}
+
+    def _read(self, name: str) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return bytes(self._files.cat_file(f"{self._root}/{name}"))
+        return None
+
+    def _size(self, name: str) -> int | None:
+        with suppress(FileNotFoundError):
+            return int(self._files.size(f"{self._root}/{name}"))
+        return None
+
+    def _download(self, name: str, path: Path) -> None:
+        with suppress(FileNotFoundError):
+            self._files.get_file(f"{self._root}/{name}", str(path))
+
+    def _write(self, name: str, content: Path | bytes) -> None:
+        with self._replacing(f"{self._root}/{name}") as path:
+            if isinstance(content, bytes):
+                self._files.pipe_file(path, content)
+            else:
+                self._files.put_file(str(content), path)
+
+    @contextmanager
+    def _replacing(self, path: str) -> Iterator[str]:
+        if self._has_buckets:  # an upload shows only once it is complete
+            yield path
+        elif self._is_local:
+            with replacing(Path(path)) as temporary:
+                yield str(temporary)
+        else:
+            self._files.makedirs(dirname(path), exist_ok=True)
+            yield (unfinished := f"{dirname(path)}/{TEMPORARY_PREFIX}{secrets.token_hex(8)}")
+            self._files.mv(unfinished, path)
+
+    def _each(
+        self, calls: Collection[Callable[[], Value]], task: str | None = None, verb: str = "read"
+    ) -> list[Value]:
+        """Make the calls in parallel. The pool's threads are daemons, so one that hangs is left behind."""
+        if not calls:
+            return []
+        answers: list[Value] = []
+        with self._explained(verb), ThreadPool(min(_THREADS, len(calls))) as pool:
+            coming = pool.imap(lambda call: call(), calls)
+            while len(answers) < len(calls):
+                try:
+                    answers.append(coming.next(PATIENCE_SECONDS / 2))
+                except NoAnswerError:
+                    self._promptly(partial(self._read, _MARKER), PATIENCE_SECONDS)
+                if task:
+                    self._reporter.progress(task, len(answers), len(calls))
+        return answers
+
+    def _promptly(self, call: Callable[[], Value], seconds: float) -> Value:
+        with self._explained("read"), ThreadPool(1) as pool:
+            try:
+                return pool.apply_async(call).get(seconds)
+            except NoAnswerError:
+                raise RemoteError(
+                    f"The remote {self.url} did not answer within {seconds:g} s. Check the network, and "
+                    "that its server is up."
+                ) from None
+
+    @contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except RemoteError:
+            raise
+        except InputError as error:
+            raise RemoteSettingError(shown(str(error))) from None
+        except Exception as error:  # each of fsspec's file systems has errors of its own
+            why = shown(str(error)).rstrip(".") or type(error).__name__
+            raise RemoteError(
+                f"The remote {self.url} cannot be {verb} ({why}). Check `remote:`, your credentials and "
+                "your rights there."
+            ) from None
+
+    def _require_known_format(self, marker: bytes) -> None:
+        found = None
+        with suppress(ValueError, LookupError, TypeError):
+            found = json.loads(marker)["format"]
+        if found != FORMAT:
+            raise RemoteSettingError(
+                f"{self.url}/{_MARKER} does not give format {FORMAT}, which this planforge reads. "
+                "Upgrade planforge, or set `remote:` to another place."
+            )
+
+    def _require_new(self, create: bool) -> None:
+        """A mistyped name or a share that is not mounted must not pass for a remote with no revocations."""
+        top = self._root.partition("/")[0] if self._has_buckets else self._root
+        places = (top, f"{self._root}/format.json")
+        exists, is_store = self._each([partial(self._files.exists, place) for place in places])
+        if is_store:
+            raise RemoteSettingError(f"{self.url} is a store. Set `remote:` to a folder of its own.")
+        if self._has_buckets and not exists:
+            raise RemoteSettingError(f"The remote {self.url} has no bucket. Create it, or correct `remote:`.")
+        if not create and (not exists or self._seen.get("url") == self.url):
+            raise RemoteError(
+                f"The remote {self.url} {'has been emptied' if exists else 'does not exist'}. Mount it or "
+                "correct `remote:`. To start a new one there, run `planforge push`."
+            )
+
+    def _remember(self) -> None:
+        if self._store.exists and self._seen.get("url") != self.url:
+            with suppress(OSError):  # a read-only store may push too
+                self._seen.put("url", self.url)
