@@ -22,6 +22,7 @@ from planforge.assets.layout import assets_of, checks_of
 from planforge.assets.names import Namespace
 from planforge.lineage.ancestry import sample_title
 from planforge.planning.planner import Planner
+from planforge.releases.descent import lacks_lineage
 from planforge.releases.ledger import Ledger, Site
 from planforge.releases.release import Release
 from planforge.resources.internals import DATA_VERSION_TAG
@@ -216,5 +217,7 @@ def _engine_rows(store: Store, release: Release) -> Iterator[Metadata]:
             "accuracy": f"{member.check.outcome}; {member.check.basis}, on {member.check.data} data",
             "latency_ms": member.latency.p50 if member.latency else None,
             "sha256": member.sha256,
-            **origin(store, store.manifest(member.engine_manifest)),
+            **(
+                {} if lacks_lineage(store, release) else origin(store, store.manifest(member.engine_manifest))
+            ),
         }

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import planforge
+from planforge.releases.catalogue import Place
 from planforge.releases.history import history
 from planforge.releases.ledger import Ledger
 from tests.support.gpus import gpu_target  # noqa: F401
@@ -52,8 +53,11 @@ def test_a_canary_an_unreachable_host_and_a_move_to_another_target(built, sshd):
 
 
 @pytest.mark.needs("sshd")
-def test_undoing_a_canary_leaves_the_other_hosts_alone(deployed_twice, tmp_path, sshd):
-    """Both hosts share one folder here, so what each has is read from the ledger."""
+def test_undoing_a_canary_leaves_the_other_hosts_alone(deployed_twice, tmp_path, sshd, monkeypatch):
+    path = Place.path  # one server plays both hosts, so each gets a folder of its own
+    monkeypatch.setattr(
+        Place, "path", lambda place, project, *names: path(place, project, place.host, *names)
+    )
     twice = moved(deployed_twice, tmp_path / "twice")
     section = sshd.section(deploy_to="~/models", accept_simulated=True, hosts=["canary", "other"])
     twice.content["targets"]["desktop"] = section

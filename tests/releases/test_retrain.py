@@ -223,7 +223,7 @@ def test_a_live_model_whose_graph_was_freed_refuses_with_the_remedy(detector):
     retrain(detector)
     detector.run("gc")
     told = refusal(gated(detector))
-    assert ("the store no longer has its graph" in told, "remove the gate for this one" in told) == (
+    assert ("the store does not have its graph" in told, "remove the gate for this one" in told) == (
         True,
         True,
     )

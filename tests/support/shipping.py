@@ -9,6 +9,7 @@ from planforge.releases.deploy.rollout import DeployRequest, deploy, roll_back
 from planforge.releases.publish import resolve
 from planforge.runtime.deploy.deployment import Inspect, Stage, Switch
 from planforge.runtime.deploy.inventory import Scan
+from planforge.runtime.deploy.recall import Recall
 from planforge.runtime.messages import Probe
 from planforge.targets.worker import Worker
 from tests.support import models
@@ -79,7 +80,7 @@ def run_host_requests_here(monkeypatch, device, **fingerprint):
             return replace(device, fingerprint=replace(device.fingerprint, **fingerprint))
         return (
             request.run(None)
-            if isinstance(request, Inspect | Stage | Switch | Scan)
+            if isinstance(request, Inspect | Stage | Switch | Scan | Recall)
             else real(worker, request)
         )
 

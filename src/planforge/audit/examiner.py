@@ -14,6 +14,7 @@ from planforge.planning.planner import Planner
 from planforge.planning.reasons import differences
 from planforge.project.specs import EngineSpec, engine_specs
 from planforge.releases.deploy.compatibility import why_unloadable
+from planforge.releases.descent import LEAVE_LINEAGE, lacks_lineage, revoked
 from planforge.releases.gates import failed_gates
 from planforge.releases.release import Release
 from planforge.releases.signing.statement import member_lineage
@@ -27,6 +28,10 @@ from planforge.store.manifest import Manifest, Slot
 
 Evidence = dict[Verdict, list[str]]
 
+_ON_TRUST = (
+    "its lineage is the deploy folder's own word, since another store made it; --key checks a signature"
+)
+
 
 @dataclass(frozen=True)
 class Location:
@@ -38,6 +43,8 @@ class Location:
     """The device that must load it, or why TensorRT does not start there. None if unknown."""
     release: Release | None
     """The release that has a file of this name at this place."""
+    is_found: bool = False
+    """Whether the store knows of that release only from a deploy folder."""
 
 
 class Examiner:
@@ -56,8 +63,8 @@ class Examiner:
             evidence["modified"].append(
                 f"{release} has {release.files[name][:12]} here, and the file is {file.sha256[:12]}"
             )
-        revoked = self._revocations.by_digest
-        if revocation := revoked.get(file.sha256 or "") or revoked.get(file.plan_sha256 or ""):
+        by_digest = self._revocations.by_digest
+        if revocation := by_digest.get(file.sha256 or "") or by_digest.get(file.plan_sha256 or ""):
             evidence["revoked"].append(revocation.about("the engine"))
         lineage: Lineage = {}
         if not release or release.model_of(name) or not file.sha256:
@@ -65,7 +72,8 @@ class Examiner:
                 lineage = self._engine(file, location, evidence)
             except DamagedRecordError as error:
                 evidence["unknown"].append(f"its lineage cannot be told: {error}")
-        return Finding.of(file, location.host, evidence, lineage, str(release) if release else None)
+        finding = Finding.of(file, location.host, evidence, lineage, str(release) if release else None)
+        return finding.noting(_ON_TRUST) if location.is_found and lineage else finding
 
     def missing(self, path: str, host: str | None, release: Release) -> Finding:
         lineage: Lineage = {}
@@ -79,6 +87,10 @@ class Examiner:
         release = location.release
         model = release and release.model_of(PurePosixPath(file.path).name)
         if release and model and (member := release.models[model]).sha256 == file.sha256:
+            if lacks_lineage(store := self._planner.store, release):
+                evidence["revoked"] += revoked(store, self._revocations, release, model)
+                evidence["unknown"].append(f"it is as {release} has it, but has no lineage; {LEAVE_LINEAGE}")
+                return {}
             build = self._ancestry.manifest(member.engine_manifest)
             slot = Slot(EngineStep.kind, model, member.variant, release.target)
             self._judge([build], location, evidence, [slot])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from planforge.audit.findings import Finding, Verdict
 from planforge.planning.planner import Planner
+from planforge.releases.descent import revoked
 from planforge.releases.ledger import Ledger, Site
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.documents import digest_of
@@ -57,11 +58,10 @@ def revoked_files(planner: Planner, ledger: Ledger, site: Site) -> Iterator[File
     if not (site.live and planner.revocations.by_digest):
         return
     with suppress(DamagedRecordError):  # which an audit reports
-        for member in ledger.release(site.live).models.values():
-            if behind := planner.revocations.behind(planner.store.manifest(member.engine_manifest)):
-                yield FileVerdict(
-                    f"{site.live_path(planner.project)}/{member.engine}", "revoked", [*behind.values()]
-                )
+        release = ledger.release(site.live)
+        for model, member in release.models.items():
+            if behind := revoked(planner.store, planner.revocations, release, model):
+                yield FileVerdict(f"{site.live_path(planner.project)}/{member.engine}", "revoked", behind)
 
 
 def _note_name(site: Site) -> str:

@@ -12,8 +12,10 @@ from planforge.audit.latest import LatestAudits
 from planforge.planning.planner import Planner
 from planforge.planning.watcher import NOBODY, Watcher
 from planforge.releases.catalogue import Place, places_of
-from planforge.releases.deploy.rollout import HOSTS_AT_ONCE, worker_at
-from planforge.releases.ledger import Ledger, Site
+from planforge.releases.deploy.hosts import HOSTS_AT_ONCE, worker_at
+from planforge.releases.deploy.recovery import DraftLedger, recover
+from planforge.releases.descent import FOUND
+from planforge.releases.ledger import Site
 from planforge.releases.release import Release
 from planforge.releases.sites import Sites
 from planforge.runtime.deploy.inventory import Inventory, Scan
@@ -44,7 +46,7 @@ class Audit:
         self._planner = planner
         self._project = planner.project
         self._watcher = watcher
-        self._ledger = Ledger(planner.store)
+        self._ledger = DraftLedger(planner.store)
         self._sites = Sites(planner.project, self._ledger)
         self.latest = LatestAudits(planner.store)
         self.problems = list(
@@ -73,7 +75,7 @@ class Audit:
 
         What is still live in a folder that `deploy_to` named earlier is audited too.
         """
-        own = [site for site in self._sites.of(target, name) if not hosts or site.place.host in hosts]
+        own = self._own(target, hosts, name)
         has_only_former = own and not self._project.targets[target].deploy_to
         places = [] if has_only_former else places_of(self._project, target, hosts)
         sites: dict[Place, list[Site]] = {place: [] for place in places}
@@ -98,6 +100,18 @@ class Audit:
             else:
                 findings += self._findings(found, sites[place], target)
         return findings
+
+    def _own(self, target: str, hosts: Sequence[str], name: str | None) -> list[Site]:
+        """A folder is believed only where the ledger has nothing to hold it to."""
+
+        def sites() -> list[Site]:
+            return [site for site in self._sites.of(target, name) if not hosts or site.place.host in hosts]
+
+        if unknown := [site for site in sites() if not site.entries]:
+            recover(
+                self._planner, self._ledger, target, unknown, self._watcher
+            )  # the survey tells who is silent
+        return sites()
 
     def _survey(
         self, target: str, place: Place, paths: Sequence[str], sites: Sequence[Site]
@@ -163,7 +177,8 @@ class Audit:
             else:
                 is_listed = bool(release) or file.is_engine
             if is_listed:
-                location = Location(host, own, survey.device or self._last_seen(own), release)
+                is_found = release is not None and self._ledger.published[release.id].reason == FOUND
+                location = Location(host, own, survey.device or self._last_seen(own), release, is_found)
                 yield real, self._examiner.examine(file, location)
         for folder, expected in expectations.items():
             for name in expected.release.files:

@@ -9,9 +9,11 @@ from planforge.lineage.revocations import Revocations
 from planforge.planning.planner import Planner
 from planforge.project.shipping import Destination, ReleaseSettings
 from planforge.project.specs import EngineSpec, Scope, engine_specs
+from planforge.releases.descent import lacks_lineage, revoked
 from planforge.releases.release import Member, Release, Timing
 from planforge.runtime.builder.layers import why_not_on_dla
 from planforge.runtime.errors import PlanforgeError
+from planforge.runtime.progress import SILENT, Reporter
 from planforge.steps.accuracy import AccuracyFacts, judged_task, verdict_of, was_judged_by
 from planforge.steps.engine import EngineConfig, layers_of
 from planforge.store.blobs import DamagedRecordError
@@ -116,24 +118,38 @@ def require_sound_revocations(revocations: Revocations) -> None:
         )
 
 
-def require_shippable(planner: Planner, release: Release, target: str) -> None:
+def require_shippable(planner: Planner, release: Release, target: str, reporter: Reporter = SILENT) -> None:
     """Hold an earlier release to today's revocations, verdicts and gates."""
     require_sound_revocations(planner.revocations)
-    store, problems = planner.store, []
-    settings = planner.project.releases.get(release.name)
+    settings, problems = planner.project.releases.get(release.name), []
+    is_traced = not lacks_lineage(planner.store, release)
     for model, member in release.models.items():
-        engine = store.manifest(member.engine_manifest)
-        judgement = _last_judgement(store, engine, member)
         objections = [
-            *planner.revocations.behind(engine).values(),
-            *dla_objections(store, engine),
-            *accuracy_objections(AccuracyFacts.of(judgement), planner.project.targets[target]),
-            *_misses_todays_gates(planner, judgement, member, model, target),
+            *revoked(planner.store, planner.revocations, release, model),
+            *(
+                _by_todays_verdicts(planner, member, model, target)
+                if is_traced
+                else accuracy_objections(member.check, planner.project.targets[target])
+            ),
             *latency_objections(member.latency, settings.latency_limit(target) if settings else None),
         ]
         problems += [f"\n  {model}/{member.variant}: {objection}" for objection in objections]
     if problems:
         raise GateError(f"{release} may not ship:{''.join(problems)}")
+    if not is_traced:
+        reporter.log(
+            "warning",
+            f"{release} came without its lineage, so it goes by the verdict in its release.json, and was not "
+            "held to today's accuracy gates",
+        )
+
+
+def _by_todays_verdicts(planner: Planner, member: Member, model: str, target: str) -> Iterator[str]:
+    engine = planner.store.manifest(member.engine_manifest)
+    judgement = _last_judgement(planner.store, engine, member)
+    yield from dla_objections(planner.store, engine)
+    yield from accuracy_objections(AccuracyFacts.of(judgement), planner.project.targets[target])
+    yield from _misses_todays_gates(planner, judgement, member, model, target)
 
 
 def failed_gates(planner: Planner, release: Release, model: str, target: str) -> list[str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from planforge.planning.planner import Planner
 from planforge.releases.catalogue import places_of, releases_of, require_known
+from planforge.releases.descent import revoked
 from planforge.releases.ledger import Entry, Ledger, Site
 from planforge.store.blobs import DamagedRecordError
 
@@ -19,7 +20,7 @@ class ListedRelease:
     signed_by: str | None
     revoked: list[str]
     in_store: bool
-    """False once `gc` has freed its files."""
+    """False once `gc` has freed its files, or if another store made them."""
     live_at: list[str]
 
 
@@ -63,7 +64,6 @@ def history(planner: Planner, name: str, target: str) -> ReleaseHistory:
 
 def _listed(planner: Planner, ledger: Ledger, release_id: str, live_at: list[str]) -> ListedRelease:
     release, store = ledger.release(release_id), planner.store
-    engines = [store.manifest(member.engine_manifest) for member in release.models.values()]
     return ListedRelease(
         id=release.id,
         target=release.target,
@@ -71,7 +71,9 @@ def _listed(planner: Planner, ledger: Ledger, release_id: str, live_at: list[str
         by=ledger.published[release_id].by,
         variants={model: member.variant for model, member in release.models.items()},
         signed_by=release.signed_by,
-        revoked=[sentence for engine in engines for sentence in planner.revocations.behind(engine).values()],
+        revoked=[
+            each for model in release.models for each in revoked(store, planner.revocations, release, model)
+        ],
         in_store=all(store.objects.path(digest).exists() for digest in release.objects),
         live_at=live_at,
     )

@@ -9,6 +9,7 @@ from planforge.planning.runner import Runner
 from planforge.planning.status import EngineStatus
 from planforge.planning.watcher import Failure
 from planforge.releases.catalogue import places_of
+from planforge.releases.descent import LEAVE_LINEAGE, lacks_lineage
 from planforge.releases.gates import ONCE, labels_needed
 from planforge.releases.incumbent import Incumbent
 from planforge.releases.ledger import Ledger
@@ -16,7 +17,7 @@ from planforge.releases.release import Release
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.sources.devices import require_within_reach
 from planforge.steps.accuracy import AccuracyFacts, AccuracyStep
-from planforge.steps.engine import graph_id
+from planforge.steps.engine import EngineStep, graph_id
 from planforge.steps.rescore import RescoreFacts, RescoreStep
 from planforge.store.blobs import DamagedRecordError
 from planforge.tasks.metric import points
@@ -50,10 +51,19 @@ class LiveGate:
             AccuracyFacts.of(status.current[AccuracyStep]),
             self._planner.step(AccuracyStep, status.spec),
         )
+        replaced = self._replaced(model := status.spec.model)
+        untraced = [called for called, each in replaced.items() if lacks_lineage(self._planner.store, each)]
+        for called in untraced:
+            if replaced[called].models[model].sha256 != status.current[EngineStep].outputs["engine"]:
+                yield (
+                    f"`max_task_drop` is set, but {called} has no lineage to tell what it was scored on; "
+                    f"{LEAVE_LINEAGE}, or {ONCE}"
+                )
         rivals = {
             called: incumbent
-            for called, release in self._replaced(status.spec.model).items()
-            if not (incumbent := Incumbent(self._planner, release, today)).is_same_as(status.current)
+            for called, release in replaced.items()
+            if called not in untraced
+            and not (incumbent := Incumbent(self._planner, release, today)).is_same_as(status.current)
         }
         if not (score := accuracy.on_labels):
             if rivals:
@@ -117,7 +127,7 @@ class LiveGate:
         if result := planner.reusable(step, parents):
             return RescoreFacts.of(result)
         if not all(map(planner.store.holds, step.config.runs.values())):
-            raise InputError(f"the store no longer has its {'engine' if step.config.measured else 'graph'}")
+            raise InputError(f"the store does not have its {'engine' if step.config.measured else 'graph'}")
         if not planner.store.is_writable:
             raise InputError(f"the store {planner.store.root} is read-only")
         key = step.key(parents)

@@ -7,6 +7,8 @@ from dataclasses import replace
 from planforge.planning.planner import Planner
 from planforge.planning.runner import Runner
 from planforge.planning.watcher import Watcher
+from planforge.releases.catalogue import places_of
+from planforge.releases.deploy.recovery import DraftLedger, recover
 from planforge.releases.draft import draft
 from planforge.releases.gates import require_shippable
 from planforge.releases.ledger import Entry, Ledger
@@ -28,21 +30,20 @@ class _OneReporter(Watcher):
 
 
 def publish(
-    planner: Planner, name: str, target: str, run: str | None = None, reporter: Reporter = SILENT
+    planner: Planner,
+    name: str,
+    target: str,
+    run: str | None = None,
+    reporter: Reporter = SILENT,
+    offline: bool = False,
 ) -> Release:
     """Release what is built. The same engines give the same release, however often."""
     store = planner.store
     if not store.exists:
         draft(planner, Ledger(store), name, target)  # raises what is missing, without creating a store
     with store.reading(), store.lock("release") if store.is_writable else nullcontext():
-        planner.reassess()  # what was planned before the lock may have been collected
         ledger = Ledger(store)
-        drafted = draft(planner, ledger, name, target, Runner(planner, _OneReporter(reporter), run))
-        release = drafted.release
-        for variant, reasons in drafted.passed_over.items():
-            reporter.log("info", f"passing over {variant}: {'; '.join(reasons)}")
-        for note in [*release.warnings, *drafted.notes]:
-            reporter.log("warning", note)
+        release = _gated(planner, ledger, name, target, run, reporter, offline)
         is_latest = ledger.ids(name, target)[-1:] == [release.id]
         if not (is_latest or store.is_writable):
             raise InputError(
@@ -61,15 +62,66 @@ def publish(
     return release
 
 
-def resolve(planner: Planner, reference: str, target: str, reporter: Reporter = SILENT) -> Release:
+def rehearse(planner: Planner, reference: str, target: str, reporter: Reporter, offline: bool) -> Release:
+    """As `resolve`, but no release is made."""
+    if "@" in reference or not planner.store.exists:
+        return resolve(planner, reference, target, reporter, offline)
+    with planner.store.reading():
+        ledger = DraftLedger(planner.store)
+        release = _gated(planner, ledger, reference, target, None, reporter, offline)
+        return ledger.release(release.id) if release.id in ledger.published else release
+
+
+def _gated(
+    planner: Planner,
+    ledger: Ledger,
+    name: str,
+    target: str,
+    run: str | None,
+    reporter: Reporter,
+    offline: bool,
+) -> Release:
+    planner.reassess()  # what was planned before the lock may have been collected
+    _learn_what_is_live(planner, ledger, name, target, reporter, offline)
+    drafted = draft(planner, ledger, name, target, Runner(planner, _OneReporter(reporter), run))
+    for variant, reasons in drafted.passed_over.items():
+        reporter.log("info", f"passing over {variant}: {'; '.join(reasons)}")
+    for note in [*drafted.release.warnings, *drafted.notes]:
+        reporter.log("warning", note)
+    return drafted.release
+
+
+def _learn_what_is_live(
+    planner: Planner, ledger: Ledger, name: str, target: str, reporter: Reporter, offline: bool
+) -> None:
+    """For the gates that compare with it. Another store may have deployed it."""
+    project = planner.project
+    settings = project.releases.get(name)
+    if not (settings and settings.regression_gates and project.targets[target].deploy_to):
+        return
+    sites = [ledger.site(place, name) for place in places_of(project, target)]
+    silent = recover(planner, ledger, target, sites, _OneReporter(reporter))
+    gates = ", ".join(f"`{gate}`" for gate in settings.regression_gates)
+    for place, error in silent.items():
+        if not (offline or ledger.ids(name, target)):
+            raise type(error)(
+                f"{gates} cannot be checked, since this store has no release of {name} and {place} cannot "
+                f"tell what is live: {error}\nMend that, or add --offline to go on without comparing."
+            )
+        reporter.log("warning", f"{gates} go by this store alone for {place}: {error}")
+
+
+def resolve(
+    planner: Planner, reference: str, target: str, reporter: Reporter = SILENT, offline: bool = False
+) -> Release:
     """The release that `NAME[@ID]` names, if it may ship. With no ID, what is built is released."""
     name, has_id, prefix = reference.partition("@")
     if not has_id:
-        return publish(planner, name, target, reporter=reporter)
+        return publish(planner, name, target, reporter=reporter, offline=offline)
     release = Ledger(planner.store).find(name, prefix)
     if release.target != target and release.target in planner.project.targets:
         raise InputError(f"{release} was made for target {release.target}, not {target}.")
-    require_shippable(planner, release, target)
+    require_shippable(planner, release, target, reporter)
     for warning in release.warnings:
         reporter.log("warning", warning)
     return release

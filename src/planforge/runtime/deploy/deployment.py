@@ -1,13 +1,16 @@
 """Putting a release in place on a host.
 
     SITE/current -> .releases/ID
-    SITE/.releases/ID/...
+    SITE/.releases/ID/...           the release's files, and no others
+    SITE/.history/ID/lineage.zip    the store's records of how they were made
+    SITE/.history/ID/switch.json    what came before it when it last went live, and whether it is held
 
 Only the rename of `current` changes what is live, so these requests may be killed anywhere, and run again.
 """
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import secrets
@@ -18,12 +21,23 @@ from pathlib import Path
 from typing import Iterator
 
 from planforge.runtime.errors import InputError, PlanforgeError
-from planforge.runtime.files import TEMPORARY_PREFIX, abandoned_partials, expanded, replacing, sha256, sync
+from planforge.runtime.files import (
+    TEMPORARY_PREFIX,
+    abandoned_partials,
+    expanded,
+    replacing,
+    sha256,
+    sync,
+    write_atomically,
+)
 from planforge.runtime.inference.release import RECORD, find_plan
 from planforge.runtime.messages import GpuAccess, Job, Request
 
 CURRENT = "current"
 RELEASES = ".releases"
+HISTORY = ".history"
+LINEAGE = "lineage.zip"
+SWITCH = "switch.json"
 RELEASE_ID = re.compile(r"[0-9a-f]{12}")
 
 
@@ -56,6 +70,10 @@ class HostRelease:
     def folder(self) -> Path:
         return inside(self.root / RELEASES, self.release)
 
+    @property
+    def history(self) -> Path:
+        return inside(self.root / HISTORY, self.release)
+
     def lacking(self) -> tuple[str, ...]:
         return tuple(
             name for name, digest in self.files.items() if not _holds(inside(self.folder, name), digest)
@@ -71,6 +89,9 @@ class HostState:
     live: str | None
     live_record: bytes | None
     lacking: tuple[str, ...]
+    has_lineage: bool
+    obstacle: str | None
+    """Why nothing could be written there."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +117,17 @@ class Inspect(Request[HostState]):
                     )
             record = root / CURRENT / RECORD
             content = record.read_bytes() if record.is_file() else None
-            return HostState(live_release(root), content, self.on_host.lacking())
+            has_lineage = (self.on_host.history / LINEAGE).is_file()
+            return HostState(
+                live_release(root), content, self.on_host.lacking(), has_lineage, _obstacle(root)
+            )
+
+
+def _obstacle(root: Path) -> str | None:
+    nearest = next(folder for folder in (root, *root.parents) if folder.exists())
+    if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
+        return None
+    return _cannot_deploy(root, f"{nearest} {'is read-only' if nearest.is_dir() else 'is a file'}")
 
 
 @dataclass(frozen=True)
@@ -105,6 +136,7 @@ class Stage(Request[None]):
 
     on_host: HostRelease
     sources: dict[str, Path]
+    lineage: bytes | None = None
 
     def run(self, job: Job) -> None:
         folder = self.on_host.folder
@@ -116,6 +148,8 @@ class Stage(Request[None]):
                         raise PlanforgeError(
                             f"The copy of {name} does not have the release's SHA-256. Run `planforge verify`."
                         )
+            if self.lineage:
+                write_atomically(self.on_host.history / LINEAGE, self.lineage)
             _remove_leftovers(folder)
             sync(folder.parent)
 
@@ -142,12 +176,16 @@ class Switch(Request[None]):
 
     on_host: HostRelease
     keep: tuple[str, ...]
+    earlier: tuple[str, ...] = ()
+    held: bool = False
 
     def run(self, job: Job) -> None:
         root, release = self.on_host.root, self.on_host.release
         with _explaining(root):
             if lacking := self.on_host.lacking():
                 raise PlanforgeError(f"{', '.join(lacking)} changed after it was copied. Deploy again.")
+            switch = {"earlier": self.earlier, "held": self.held}
+            write_atomically(self.on_host.history / SWITCH, json.dumps(switch).encode())
             link = root / (TEMPORARY_PREFIX + secrets.token_hex(8))
             link.symlink_to(Path(RELEASES, release))
             link.replace(root / CURRENT)
@@ -163,7 +201,7 @@ def _remove_leftovers(folder: Path) -> None:
 
 def _tidy(root: Path, keep: set[str]) -> None:
     _remove_leftovers(root)
-    for folder in (root / RELEASES).iterdir():
+    for folder in [*(root / RELEASES).iterdir(), *(root / HISTORY).iterdir()]:
         if RELEASE_ID.fullmatch(folder.name) and folder.name not in keep:
             shutil.rmtree(folder, ignore_errors=True)  # it refuses to follow a link
 
@@ -173,7 +211,11 @@ def _explaining(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise PlanforgeError(
-            f"Cannot deploy to {folder}: {error.strerror or error}. Check that `deploy_to` is a folder that "
-            "this user may write to, and that it has space."
-        ) from error
+        raise PlanforgeError(_cannot_deploy(folder, error.strerror or str(error))) from error
+
+
+def _cannot_deploy(folder: Path, why: str) -> str:
+    return (
+        f"Cannot deploy to {folder}: {why}. Check that `deploy_to` is a folder that this user may write to, "
+        "and that it has space."
+    )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Iterator
 
-from planforge.runtime.deploy.deployment import CURRENT, RELEASES, live_release
+from planforge.runtime.deploy.deployment import CURRENT, HISTORY, RELEASES, live_release
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import TEMPORARY_PREFIX, expanded, sha256
 from planforge.runtime.inference.release import RECORD
@@ -93,7 +93,7 @@ def _walk(folder: Path, seen: set[str]) -> Iterator[Path]:
         yield folder  # reported as unreadable, since it may hold engines
         return
     for path in sorted(folder.iterdir()):
-        if path.name != RELEASES and not path.name.startswith(TEMPORARY_PREFIX):
+        if path.name not in (RELEASES, HISTORY) and not path.name.startswith(TEMPORARY_PREFIX):
             yield from _walk(path, seen) if path.is_dir() else filter(Path.is_file, [path])
 
 
