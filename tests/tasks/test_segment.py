@@ -65,6 +65,13 @@ def test_every_form_of_output_gives_the_same_miou(tmp_path, form):
     assert evaluator.estimated(records, explain=False).drop == pytest.approx(1 / 3, abs=1e-3)
 
 
+def test_its_predictions_are_the_classes_that_the_candidate_finds(tmp_path):
+    evaluator, (record,) = scored(
+        tmp_path, logits(stripes(0, 1)), logits(stripes(0, 2)), classes=("a", "b", "c")
+    )
+    assert list(map(str, evaluator.predictions(record))) == ["a", "c"]
+
+
 @pytest.mark.parametrize(
     "form",
     [lambda x: x, lambda x: x[:, 0], lambda x: 1 / (1 + np.exp(-x[:, 0, ..., None])), lambda x: x > 0],

@@ -10,6 +10,7 @@ import pytest
 from planforge.datasets.labels.files import LabelFiles
 from planforge.datasets.listing import Sample
 from planforge.datasets.loader import Loader
+from planforge.datasets.sentences import read_sentences
 from planforge.steps.accuracy import AccuracyStep
 from planforge.tasks.evaluator import Comparison, TaskSetup
 from planforge.tasks.settings import TaskSettings
@@ -151,6 +152,15 @@ def test_a_build_scores_the_sentences_that_it_held_out(project):
         assert project.statuses()["ner/fp16/here"].reasons == [f"dataset text: its {part} changed"]
         (project.path / name).write_text(before)
         assert project.states() == {"ner/fp16/here": "fresh"}
+
+
+def test_each_sentences_entities_are_on_record(project):
+    (result,) = project.build().values()
+    stored = project.planner().store.records.get(result.status.current[AccuracyStep].details["predictions"])
+    sentences = read_sentences(str(project.path / "valid.conll"))
+    wanted = [sorted(kind for kind, _, _ in entities(sentences[each["row"]].tags)) for each in stored]
+    assert any(wanted)
+    assert [sorted(label for label, _, _ in each["found"]) for each in stored] == wanted
 
 
 def test_a_model_with_no_task_may_use_tagged_sentences(project):

@@ -10,10 +10,12 @@ from planforge.accuracy.rows import pair_rows
 from planforge.accuracy.settings import AccuracySettings
 from planforge.accuracy.task import Purpose, TaskFindings, TaskJudge
 from planforge.accuracy.verdict import Metrics, Verdict
+from planforge.datasets.listing import Sample
 from planforge.graph.analysis.ordering import Rows
 from planforge.runtime.errors import InputError
 from planforge.runtime.samples import Feed
 from planforge.tasks.evaluator import Comparison, Evaluator
+from planforge.tasks.predictions import Prediction
 
 
 class Judge:
@@ -93,6 +95,10 @@ class Judge:
             label_problem=task.label_problem,
             lost_boxes=task.lost_boxes,
         )
+
+    def predictions(self) -> list[tuple[Sample, list[Prediction]]]:
+        """What the candidate found in each sample of a dataset."""
+        return self._task.predictions()
 
     def _begin(self, reference: Feed) -> None:
         if unknown := sorted(set(self._settings.outputs) - set(reference)):

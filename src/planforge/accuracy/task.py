@@ -8,10 +8,12 @@ from typing import Any, Literal
 from planforge.accuracy.energy import decibels
 from planforge.accuracy.gates import Check, broken, check_misses
 from planforge.accuracy.settings import AccuracySettings
+from planforge.datasets.listing import Sample
 from planforge.datasets.sources import counted
 from planforge.tasks.classify import Classification, changed_answers
 from planforge.tasks.evaluator import Comparison, Evaluator, TaskSetup
 from planforge.tasks.metric import LostBoxes, TaskMetric, points
+from planforge.tasks.predictions import Prediction
 from planforge.tasks.settings import TaskSettings
 
 Purpose = Literal["verdict", "search", "ranking"]
@@ -41,9 +43,15 @@ class TaskJudge:
         self._is_named = evaluator is not None
         self._settings, self._purpose = settings, purpose
         self._records: list[Any] = []
+        self._samples: list[Sample] = []
 
     def add(self, comparison: Comparison) -> None:
-        self._records += self.evaluator.read(comparison)
+        records = self.evaluator.read(comparison)
+        self._records += records
+        self._samples += [sample for sample in comparison.samples if sample][: len(records)]
+
+    def predictions(self) -> list[tuple[Sample, list[Prediction]]]:
+        return list(zip(self._samples, map(self.evaluator.predictions, self._records), strict=True))
 
     def findings(self) -> TaskFindings:
         evaluator, records, limit = self.evaluator, self._records, self._settings.max_task_drop

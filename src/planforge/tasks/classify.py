@@ -11,6 +11,7 @@ from planforge.runtime.errors import InputError
 from planforge.tasks.counts import are_probabilities, probabilities
 from planforge.tasks.evaluator import Comparison, Evaluator, bootstrap
 from planforge.tasks.metric import Against, ClassScore, TaskMetric
+from planforge.tasks.predictions import Prediction
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,9 @@ class Classification(Evaluator[Picks]):
 
     def distortion(self, records: Sequence[Picks]) -> float:
         return float(np.mean([each.distortion for each in records]))
+
+    def predictions(self, record: Picks) -> list[Prediction]:
+        return [Prediction(self.class_name(record.picks[1]))]
 
     def label_problem(self, records: Sequence[Picks]) -> str | None:
         rows = [(each.label, each.picks[0]) for each in records if each.label is not None]

@@ -12,6 +12,7 @@ from planforge.datasets.labels.files import LabelFiles
 from planforge.datasets.listing import FeedSamples, Sample
 from planforge.runtime.samples import Feed
 from planforge.tasks.metric import LostBoxes, TaskMetric
+from planforge.tasks.predictions import Prediction
 from planforge.tasks.settings import TaskSettings
 
 Record = TypeVar("Record")
@@ -76,6 +77,10 @@ class Evaluator(ABC, Generic[Record]):
     @abstractmethod
     def distortion(self, records: Sequence[Record]) -> float:
         """Roughly the drop, but smooth enough to rank layers by on a few samples."""
+
+    @abstractmethod
+    def predictions(self, record: Record) -> list[Prediction]:
+        """What the candidate found in the sample."""
 
     def label_problem(self, records: Sequence[Record]) -> str | None:
         """Why labels that were inferred from a dataset's layout cannot be trusted."""

@@ -19,6 +19,9 @@ from planforge.tasks.counts import CountingEvaluator, Counts, are_probabilities,
 from planforge.tasks.evaluator import Comparison, TaskSetup
 from planforge.tasks.maps import ClassMap, choose_map
 from planforge.tasks.metric import TaskMetric
+from planforge.tasks.predictions import NEAR_MISS, Prediction
+
+_LEAST_SHARE = 0.01  # of a photo, for a class to count as found in it
 
 
 class Segmentation(CountingEvaluator):
@@ -63,6 +66,12 @@ class Segmentation(CountingEvaluator):
 
     def distortion(self, records: Sequence[Counts]) -> float:
         return super().distortion(_of_found_classes(records))
+
+    def predictions(self, record: Counts) -> list[Prediction]:
+        pixels = record.expected[1, 1]
+        least = _LEAST_SHARE * pixels.sum()
+        found = np.flatnonzero(pixels > NEAR_MISS * least).tolist()
+        return [Prediction(self.class_name(index), bool(pixels[index] > least)) for index in found]
 
     def notes(self, records: Sequence[Counts]) -> Iterator[str]:
         if self._masks:

@@ -13,6 +13,7 @@ from planforge.runtime.errors import InputError
 from planforge.tasks.counts import CountingEvaluator, Counts, are_probabilities, probabilities
 from planforge.tasks.evaluator import Comparison, TaskSetup
 from planforge.tasks.metric import TaskMetric
+from planforge.tasks.predictions import Prediction
 from planforge.tasks.tags import choose_tags, entity_types, require_known_types, split_tag
 
 Entity = tuple[str, int, int]
@@ -79,6 +80,10 @@ class Tagging(CountingEvaluator):
     def estimated(self, records: Sequence[Counts], explain: bool) -> TaskMetric | None:
         finds_any = any(each.expected[0, 1].any() for each in records)
         return super().estimated(records, explain) if finds_any else None
+
+    def predictions(self, record: Counts) -> list[Prediction]:
+        counts = zip(self._types, record.expected[1, 1].tolist(), strict=True)
+        return [Prediction(kind) for kind, count in counts for _ in range(round(count))]
 
     def notes(self, records: Sequence[Counts]) -> Iterator[str]:
         if not self._sentences:

@@ -54,7 +54,13 @@ def judged(context: StepContext, step: AccuracyStep) -> StepResult:
         notes=verdict.notes,
         warnings=context.warn([*(loader.warnings if loader else ()), *_remarks(context, step, verdict)]),
     )
-    return StepResult(facts, details={"verdict": verdict})
+    details: dict[str, object] = {"verdict": verdict}
+    if verdict.task:  # or the outputs need not be predictions at all
+        details["predictions"] = [
+            {"name": sample.name, "found": found} | ({} if sample.row is None else {"row": sample.row})
+            for sample, found in judge.predictions()
+        ]
+    return StepResult(facts, details=details)
 
 
 def _remarks(context: StepContext, step: AccuracyStep, verdict: Verdict) -> Iterator[str]:

@@ -21,6 +21,7 @@ from planforge.tasks.detect.labels import PairedLabels, read_box_labels
 from planforge.tasks.detect.reader import FunctionReader, HeadReader, reader_for
 from planforge.tasks.evaluator import Comparison, Evaluator, TaskSetup
 from planforge.tasks.metric import ClassScore, LostBoxes, NamedBox, TaskMetric, WorstPhoto
+from planforge.tasks.predictions import NEAR_MISS, Prediction
 
 _WORST_PHOTOS = 6
 
@@ -99,6 +100,13 @@ class Detection(Evaluator[Photo]):
 
     def distortion(self, records: Sequence[Photo]) -> float:
         return layer_distortion([photo.moves for photo in records])
+
+    def predictions(self, record: Photo) -> list[Prediction]:
+        confidence = self.setup.settings.confidence
+        found = record.candidate.above(NEAR_MISS * confidence)
+        boxes = np.nan_to_num(found.boxes).round().astype(int).tolist()
+        rows = zip(found.classes.tolist(), found.scores.tolist(), boxes, strict=True)
+        return [Prediction(self.class_name(key), score >= confidence, tuple(box)) for key, score, box in rows]
 
     def lost_boxes(self, records: Sequence[Photo]) -> LostBoxes:
         return coco.lost_boxes(*_sides(records), self.setup.settings.confidence)
