@@ -28,8 +28,8 @@ _MIRROR_SECONDS = 5  # the sensor `follow_up` does the rest
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}  # the terminal has its own
 
 
-def execute(build: BuildSession) -> None:
-    """Each target after the first gets a process: two runs in one can deadlock in Dagster's logging."""
+def execute(build: BuildSession, parallel: bool = True) -> None:
+    """In `parallel`, targets get a process each: two runs in one can deadlock in Dagster's logging."""
     by_target: dict[str | None, list[Launch]] = {}
     visits = (
         (status, build.to_visit(status))
@@ -37,7 +37,7 @@ def execute(build: BuildSession) -> None:
         if build.is_cut_off(status) or not status.outage
     )
     for launch in launches(build.planner, UNPREFIXED, visits):
-        by_target.setdefault(launch.target, []).append(launch)
+        by_target.setdefault(launch.target if parallel else None, []).append(launch)
     first, *others = list(by_target.values()) or [[]]
     offline = {OFFLINE_TAG: "true"} if build.is_offline else {}
     tags = offline | ({FORCE_TAG: build.started} if build.force else {})

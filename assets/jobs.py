@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import dagster as dg
 
-from planforge.assets.display.markdown import literal
 from planforge.assets.layout import assets_to_select, targets_shown
 from planforge.assets.names import TABLE, Namespace
 from planforge.planning.planner import Planner
 from planforge.planning.status import EngineStatus
 from planforge.project.schema import ProjectSettings
 from planforge.project.specs import targets_of
+from planforge.reports.markdown import literal
 from planforge.resources.internals import AssetJob
 from planforge.resources.store import project_tag
 from planforge.steps.core.step import DEVICE, Step

@@ -7,7 +7,6 @@ import dagster as dg
 from planforge.assets.automation.history import is_automatic
 from planforge.assets.display import events, readings
 from planforge.assets.display.events import Shown
-from planforge.assets.display.markdown import literal
 from planforge.assets.display.metadata import table
 from planforge.assets.display.readings import AUDIT, FRESH, Reading
 from planforge.assets.jobs import asset_job, deploy_job
@@ -27,6 +26,7 @@ from planforge.releases.ledger import Ledger
 from planforge.releases.publish import publish
 from planforge.releases.release import Release
 from planforge.releases.sites import Sites
+from planforge.reports.markdown import literal
 from planforge.resources.internals import BACKFILL_TAG, PARTITION_TAG, AssetJob
 from planforge.runtime.errors import PlanforgeError
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import dagster as dg
 
 from planforge.assets.display.events import of_device
-from planforge.assets.display.markdown import literal
 from planforge.assets.names import Namespace, partitions
 from planforge.assets.run import asset_op
 from planforge.project.schema import ProjectSettings
+from planforge.reports.markdown import literal
 from planforge.runtime.errors import InputError
 from planforge.steps.core.step import DEVICE
 

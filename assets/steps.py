@@ -6,7 +6,6 @@ from contextlib import suppress
 import dagster as dg
 
 from planforge.assets.display import events, readings
-from planforge.assets.display.markdown import literal
 from planforge.assets.display.readings import FRESH, Reading
 from planforge.assets.display.task_metadata import check_description
 from planforge.assets.layout import assets_of, assets_to_select, shown_steps, targets_shown
@@ -14,6 +13,7 @@ from planforge.assets.names import Namespace, partitions, same_target
 from planforge.assets.run import AssetRun, asset_op, check_op
 from planforge.planning.status import EngineStatus, engine_statuses
 from planforge.project.specs import Scope
+from planforge.reports.markdown import literal
 from planforge.runtime.errors import PlanforgeError
 from planforge.steps.core.plans import ModelPlan
 from planforge.steps.core.step import DEVICE, Asset, AssetKey, Step

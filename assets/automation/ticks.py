@@ -13,7 +13,6 @@ from typing import TypeVar
 import dagster as dg
 
 from planforge.assets.automation.history import DagsterRunHistory, task_tags
-from planforge.assets.display.markdown import paragraphs
 from planforge.assets.display.mirror import Mirror, Verified
 from planforge.assets.jobs import Launch, deploy_job, launches, table_launch
 from planforge.assets.layout import deployments
@@ -22,6 +21,7 @@ from planforge.planning.planner import Planner
 from planforge.project.automation import ScheduleSettings
 from planforge.project.loader import load_project
 from planforge.project.schema import ProjectSettings
+from planforge.reports.markdown import paragraphs
 from planforge.reports.stored import table_is_due
 from planforge.resources.internals import location_of, reload_location
 from planforge.runtime.errors import InputError, PlanforgeError

@@ -6,7 +6,6 @@ from typing import Literal
 
 import dagster as dg
 
-from planforge.assets.display.markdown import literal, paragraphs
 from planforge.assets.display.metadata import Metadata, metadata_of, table, verdict_line
 from planforge.assets.display.task_metadata import result_description
 from planforge.audit.findings import FAILING
@@ -17,6 +16,7 @@ from planforge.releases.catalogue import release_scopes, releases_of
 from planforge.releases.deploy.holdups import Prospect
 from planforge.releases.ledger import Ledger, Site
 from planforge.releases.sites import Sites
+from planforge.reports.markdown import literal, paragraphs
 from planforge.resources.internals import checked_materialisation
 from planforge.steps.accuracy import AccuracyFacts, AccuracyStep
 from planforge.steps.core.records import CheckFacts

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from planforge.assets.display.markdown import literal
+from planforge.reports.markdown import literal
 from planforge.reports.text import by_drop, printable
 from planforge.steps.accuracy import AccuracyFacts, AccuracyStep, TaskFacts
 from planforge.steps.core.records import CheckFacts

@@ -11,6 +11,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from planforge.api.project import Project
     from planforge.assets.component import PlanforgeComponent
     from planforge.oneshot.library import build_engine
     from planforge.runtime.errors import InputError, PlanforgeError
@@ -27,6 +28,7 @@ __all__ = [
     "InputError",
     "PlanforgeComponent",
     "PlanforgeError",
+    "Project",
     "benchmark",
     "build_engine",
     "tensorrt_available",
@@ -39,6 +41,7 @@ _HOMES = {
     "InputError": "runtime.errors",
     "PlanforgeComponent": "assets.component",
     "PlanforgeError": "runtime.errors",
+    "Project": "api.project",
     "benchmark": "runtime.inference.benchmark",
     "build_engine": "oneshot.library",
     "tensorrt_available": "runtime.tensorrt.compat",

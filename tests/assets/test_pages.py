@@ -7,7 +7,7 @@ import shutil
 import dagster as dg
 import pytest
 
-from planforge.assets.display.markdown import literal
+from planforge.reports.markdown import literal
 from tests.assets.viewer import TARGETS, key, rows
 from tests.support import models, shipping
 

@@ -56,12 +56,12 @@ def as_a_project(content):
     return needed | content
 
 
-def is_dagsters(block):
-    """tests/automation and tests/assets run these."""
-    return block.page == "fleet.md" or block.text.startswith(("resources:", "type:"))
+def is_not_ours(block):
+    """Dagster's and CI's own files. tests/automation, tests/assets and test_ci.py run these."""
+    return block.page in ("fleet.md", "ci.md") or block.text.startswith(("resources:", "type:"))
 
 
-@pytest.mark.parametrize("block", [each for each in everywhere("yaml") if not is_dagsters(each.values[0])])
+@pytest.mark.parametrize("block", [each for each in everywhere("yaml") if not is_not_ours(each.values[0])])
 def test_every_project_file_loads(block):
     content = as_a_project(yaml.safe_load(block.text))
     assert load_project(Folder(Path.cwd(), content).file).models.keys() == content["models"].keys()
@@ -158,6 +158,13 @@ def test_deploying_and_rolling_back(detector, sshd, monkeypatch):  # noqa: F811
     canary, *_ = run("releases.md", "Releases and deployment", {"matcher": "detector", "robot01": "robot"})
     assert "deployed" in canary.stdout
     assert live.resolve() == first
+
+
+def test_from_python(detector, monkeypatch, capsys):
+    monkeypatch.chdir(detector.path)
+    detector.save()
+    exec(blocks("python.md", "python")[0].text, {})
+    assert "deployed/detector/current deployed" in capsys.readouterr().out
 
 
 def test_the_report_and_its_table(built, monkeypatch, capsys):

@@ -4,17 +4,19 @@ import importlib.util
 import inspect
 import shlex
 import tempfile
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 
 import pytest
 import typer
 
 import planforge
+from planforge.api import results
 from planforge.assets.definitions import load_definitions
 from planforge.cli.main import app
 from planforge.oneshot.record import Record
 from planforge.project.schema import ProjectSettings, json_schema
+from planforge.releases import diff
 from planforge.resources.fleet import TargetQueueLauncher
 from planforge.resources.gpu import GpuResource
 from planforge.resources.store import FORCE_TAG
@@ -24,6 +26,12 @@ from tests.support.projects import planforge_process
 
 COMMANDS = typer.main.get_command(app).commands
 DOCUMENTED = (load_definitions, GpuResource, Plugin, TargetQueueLauncher)
+RESULTS = [
+    each
+    for module in (results, diff)
+    for each in vars(module).values()
+    if is_dataclass(each) and each.__module__ == module.__name__
+]
 EVERY_KIND_OF_DEFINITION = """
 targets: {a: {deploy_to: here}, b: {}}
 datasets: {photos: images}
@@ -57,7 +65,7 @@ def python_lines():
             yield f"python {name}({each.name}){position}{default.partition(' at 0x')[0]}"
     yield from (
         f"field {kind.__name__}.{each.name}"
-        for kind in (Latency, Measurement, Record)
+        for kind in (Latency, Measurement, Record, *RESULTS)
         for each in fields(kind)
     )
 

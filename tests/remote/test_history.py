@@ -127,7 +127,7 @@ def test_a_store_that_was_deleted_gets_its_history_back(team):
 
 def test_the_first_description_of_a_release_stands(team, tmp_path):
     copy = moved(team.first, tmp_path / "copy")
-    first, second = release(team.first), release(copy)
+    first, second = release(team.first), release(copy, offline=True)
     assert (first.id, first != second) == (second.id, True)
     push_entries(team.first)
     pull_entries(copy)
@@ -174,7 +174,7 @@ def test_an_edited_segment_in_the_store_stops_shipping(team, remedy):
 
 
 def test_an_edited_journal_is_not_shared_but_the_rest_is(team):
-    release(team.first)
+    release(team.first, offline=True)
     revoke(team.first, "a")
     path = ledger_of(team.first).journal.path
     path.write_text(path.read_text().replace('"name":"net"', '"name":5'))

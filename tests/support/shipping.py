@@ -38,8 +38,8 @@ def retrain(folder, seed, **model):
     assert {result.action for result in folder.build().values()} <= {"built", "reused"}
 
 
-def release(folder, reference="net", target="desktop"):
-    return resolve(folder.planner(), reference, target)
+def release(folder, reference="net", target="desktop", offline=False):
+    return resolve(folder.planner(), reference, target, offline=offline)
 
 
 def ship(folder, reference="net", target="desktop", **request):

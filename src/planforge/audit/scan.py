@@ -14,10 +14,11 @@ from planforge.planning.watcher import NOBODY, Watcher
 from planforge.releases.catalogue import Place, places_of
 from planforge.releases.deploy.hosts import HOSTS_AT_ONCE, worker_at
 from planforge.releases.deploy.recovery import DraftLedger, recover
-from planforge.releases.descent import FOUND
-from planforge.releases.ledger import Site
+from planforge.releases.ledger import FOUND, Site
 from planforge.releases.release import Release
+from planforge.releases.shared_history import catch_up
 from planforge.releases.sites import Sites
+from planforge.remote.sync import RemoteError
 from planforge.runtime.deploy.inventory import Inventory, Scan
 from planforge.runtime.errors import InputError, PlanforgeError, UnreachableError
 from planforge.runtime.messages import Fingerprint, Probe
@@ -42,7 +43,12 @@ class _Survey:
 
 
 class Audit:
-    def __init__(self, planner: Planner, watcher: Watcher = NOBODY) -> None:
+    def __init__(self, planner: Planner, watcher: Watcher = NOBODY, offline: bool = False) -> None:
+        unread = None
+        try:
+            catch_up(planner, watcher.reporter("remote"), offline)
+        except RemoteError as error:
+            unread = str(error)
         self._planner = planner
         self._project = planner.project
         self._watcher = watcher
@@ -50,9 +56,9 @@ class Audit:
         self._sites = Sites(planner.project, self._ledger)
         self.latest = LatestAudits(planner.store)
         self.problems = list(
-            filter(None, (self._ledger.snapshot.damage, planner.revocations.snapshot.damage))
+            filter(None, (unread, self._ledger.snapshot.damage, planner.revocations.snapshot.damage))
         )
-        """Damage to the ledger or the revocations. While there is any, no file is `current`."""
+        """Why the ledger or the revocations cannot be trusted. While there is any, no file is `current`."""
         self._examiner = Examiner(planner, self.problems)
 
     def files(self, paths: Sequence[str], target: str | None = None) -> list[Finding]:

@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from planforge.cli.flags import AsJson, Hosts, ProjectPath, Target
+from planforge.api.project import Project
+from planforge.api.results import AuditReport
+from planforge.api.ui import has_ui, show_in_dagster
+from planforge.cli.flags import AsJson, Hosts, Offline, ProjectPath, Target
 from planforge.cli.terminal import Terminal, complain, print_json, say, say_lines
-from planforge.cli.ui import has_ui, show_in_dagster
 from planforge.planning.planner import Planner
 from planforge.project.loader import load_project
-from planforge.releases.catalogue import Place, choose_target
+from planforge.releases.catalogue import Place
 from planforge.runtime.errors import InputError
 from planforge.steps.accuracy import AccuracyFacts
 from planforge.steps.benchmark import BenchmarkFacts
-from planforge.store.store import Store
 
 if TYPE_CHECKING:
     from planforge.audit.findings import Finding
@@ -51,6 +52,7 @@ def audit(
             help="The verdicts that exit 1, with commas, or none. Default: all but stale and current.",
         ),
     ] = None,
+    offline: Offline = False,
     as_json: AsJson = False,
 ) -> None:
     """Say what each engine file is, and whether it should still be there. With no PATH: a whole target.
@@ -67,16 +69,20 @@ def audit(
     if key:
         from planforge.audit.signed import audit_signed
 
-        findings, problems = audit_signed(paths or (), key), list[str]()
+        report = AuditReport(audit_signed(paths or (), key), [])
     else:
-        findings, problems = _by_store(project, paths or (), target, host or ())
+        with Terminal() as terminal:
+            report = Project(project, watcher=terminal).audit(
+                *paths or (), target=target, host=host, offline=offline
+            )
     if as_json:
-        print_json({"files": findings, "problems": problems})
+        print_json(report)
     else:
-        say_lines([line for finding in findings for line in _told(finding)] or ["There is no engine there."])
-    for problem in problems:
+        say_lines([line for each in report.files for line in _told(each)] or ["There is no engine there."])
+    for problem in report.problems:
         complain(f"error: {problem}")
-    raise typer.Exit(int(bool(verdicts and problems) or any(each.verdict in verdicts for each in findings)))
+    is_failing = any(each.verdict in verdicts for each in report.files)
+    raise typer.Exit(int(is_failing or bool(verdicts and report.problems)))
 
 
 def lineage(
@@ -91,7 +97,7 @@ def lineage(
     """
     from planforge.audit.tracing import Tracer
 
-    tracer = Tracer(Store(load_project(project).store))
+    tracer = Tracer(_caught_up(project).store)
     traces = [tracer.trace(digest) for digest in tracer.digests(reference)]
     if as_json:
         print_json({"files": traces, "problems": sorted(tracer.problems)})
@@ -115,14 +121,20 @@ def revoke(
     Example: planforge revoke images/street/0042.jpg --reason "consent withdrawn"
     """
     from planforge.audit.tracing import Tracer
+    from planforge.remote.sync import RemoteError, push_history
 
-    loaded = load_project(project)
-    tracer = Tracer(Store(loaded.store))
+    planner = _caught_up(project)
+    tracer = Tracer(planner.store)
     digests = tracer.digests(reference)
     for digest in digests:
         tracer.revoke(digest, reason)
-    if has_ui(loaded):
-        show_in_dagster(loaded, engines=True)
+    unshared = []
+    try:
+        push_history(planner.project, planner.store)
+    except RemoteError as error:
+        unshared = [f"{error} Until then, the revocation binds only this machine."]
+    if has_ui(planner.project):
+        show_in_dagster(planner.project, Terminal(), engines=True)
     traces = list(map(tracer.trace, digests))
     if as_json:
         print_json({"files": traces, "problems": sorted(tracer.problems)})
@@ -134,7 +146,7 @@ def revoke(
             say("  No engine of this store was made from it.")
         if _print_live(trace):
             say("Those stay live until you deploy or roll back.")
-    finish(sorted(tracer.problems))
+    finish([*sorted(tracer.problems), *unshared])
 
 
 def finish(errors: Sequence[str]) -> None:
@@ -143,24 +155,12 @@ def finish(errors: Sequence[str]) -> None:
     raise typer.Exit(int(bool(errors)))
 
 
-def _by_store(
-    project: Path | None, paths: Sequence[str], target: str | None, hosts: Sequence[str]
-) -> tuple[list["Finding"], list[str]]:
-    from planforge.audit.scan import Audit
+def _caught_up(project: Path | None) -> Planner:
+    from planforge.releases.shared_history import catch_up_if_possible
 
     planner = Planner(load_project(project))
-    with Terminal() as terminal:
-        job = Audit(planner, terminal)
-        if not paths:
-            findings = job.target(choose_target(planner.project, target), hosts)
-        elif hosts:
-            findings = job.files_on(choose_target(planner.project, target), hosts, paths)
-        else:
-            findings = job.files(paths, target and choose_target(planner.project, target))
-    planner.sources.save()
-    if job.latest.changed and has_ui(planner.project):
-        show_in_dagster(planner.project)
-    return findings, job.problems
+    catch_up_if_possible(planner, Terminal().reporter("remote"))
+    return planner
 
 
 def _told(finding: "Finding") -> Iterator[str]:

@@ -5,15 +5,10 @@ from typing import Annotated
 
 import typer
 
-from planforge.cli.engines import build_entry, print_engines, status_entry
+from planforge.api.project import Project
+from planforge.cli.engines import print_engines, print_engines_as_json
 from planforge.cli.flags import AsJson, Models, ProjectPath, Targets, Variants, Verbose
-from planforge.cli.terminal import Terminal, complain, print_json
-from planforge.planning.build import BuildSession
-from planforge.planning.planner import Planner
-from planforge.planning.status import engine_statuses
-from planforge.project.loader import load_project
-from planforge.project.specs import EVERYTHING, Scope, engine_specs
-from planforge.reports.stored import table_is_due
+from planforge.cli.terminal import Terminal, complain
 
 
 def status(
@@ -22,23 +17,25 @@ def status(
     variant: Variants = None,
     target: Targets = None,
     refresh: Annotated[bool, typer.Option("--refresh", help="Ask the devices, and wait for them.")] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit 1 if anything is stale, missing or failed.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Say which engines are stale, and why. It goes by what each device last said.
 
     Example: planforge status --target orin
     """
-    planner, scope = Planner(load_project(project)), Scope(model or (), variant or (), target or ())
-    specs = engine_specs(planner.project, scope)
-    planner.check_sources(specs)
-    if refresh:
-        planner.devices.refresh_all(spec.target for spec in specs)
-    statuses = engine_statuses(planner, scope)
+    with Terminal() as terminal:
+        opened = Project(project, watcher=terminal)
+        report = opened.status(model=model, variant=variant, target=target, refresh=refresh)
     if as_json:
-        print_json({"engines": [status_entry(planner.store, each) for each in statuses]})
+        print_engines_as_json(report.engines)
     else:
-        print_engines(planner.store, statuses, [each.state for each in statuses])
-    planner.sources.save()
+        print_engines(report.engines, [each.state for each in report.engines])
+    if check and not report.ok:
+        complain(f"error: stale, missing or failed: {', '.join(str(e) for e in report.engines if not e.ok)}")
+        raise typer.Exit(1)
 
 
 def build(
@@ -55,29 +52,18 @@ def build(
     Example: planforge build --model detector --target orin
     """
     with Terminal(verbose) as terminal:
-        scope = Scope(model or (), variant or (), target or ())
-        job = BuildSession(load_project(project), scope, terminal, force)
-        if job.has_work or _only_table_is_due(job):
-            from planforge.assets.execution import execute  # Dagster takes seconds to import
-
-            execute(job)
-    results, store = job.results(), job.planner.store
+        opened = Project(project, watcher=terminal)
+        report = opened.build(model=model, variant=variant, target=target, force=force, parallel=True)
     if as_json:
-        print_json({"engines": [build_entry(store, result) for result in results]})
+        print_engines_as_json(report.engines)
     else:
         # Errors go to stderr, once, rather than under the table.
-        statuses = [replace(each.status, reasons=[]) if each.failure else each.status for each in results]
-        print_engines(store, statuses, [each.action for each in results])
+        shown = [replace(each, reasons=[]) if each.error else each for each in report.engines]
+        print_engines(shown, [each.action for each in report.engines])
     failed: dict[str, list[str]] = {}
-    for result in results:
-        if result.failure:
-            failed.setdefault(result.failure.message, []).append(str(result.status.spec))
+    for engine in report.engines:
+        if engine.error:
+            failed.setdefault(engine.error, []).append(str(engine))
     for message, engines in failed.items():
         complain(f"error: {', '.join(engines)}: {message}")
-    raise typer.Exit(max(result.exit_status for result in results))
-
-
-def _only_table_is_due(job: BuildSession) -> bool:
-    """Whether the table needs a run, as after a variant is removed. Not if a wrong input stops the build."""
-    refused = any(status.failure for status in job.before)
-    return not refused and table_is_due(job.planner, job.before if job.scope == EVERYTHING else None)
+    raise typer.Exit(max(engine.exit_status for engine in report.engines))

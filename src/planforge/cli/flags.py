@@ -33,6 +33,9 @@ Target = Annotated[
     str | None, typer.Option("--target", help="The target. A project's only one need not be named.")
 ]
 Hosts = Annotated[list[str] | None, typer.Option("--host", help="Only this host. May be repeated.")]
+Offline = Annotated[
+    bool, typer.Option("--offline", help="Go by this store alone, though the remote or a host may know more.")
+]
 Runtime = Annotated[str | None, typer.Option(help="tensorrt or rtx. Default: tensorrt if it is installed.")]
 DeviceIndex = Annotated[int | None, typer.Option("--device", min=0, help="The GPU's number. Default: 0.")]
 Python = Annotated[str | None, typer.Option(help="The interpreter that has TensorRT. Default: this one.")]

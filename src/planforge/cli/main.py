@@ -21,6 +21,7 @@ _COMMANDS: list[Callable[..., None]] = [
     setup.ui,
     shipping.release,
     shipping.history,
+    shipping.diff,
     shipping.deploy,
     shipping.rollback,
     shipping.export,

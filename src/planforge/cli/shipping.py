@@ -1,22 +1,22 @@
-"""`release`, `history`, `deploy`, `rollback`, `export` and `keygen`."""
+"""`release`, `history`, `diff`, `deploy`, `rollback`, `export` and `keygen`."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from planforge.api.project import Project
+from planforge.api.ui import show_in_dagster
 from planforge.cli import auditing
-from planforge.cli.flags import AsJson, Hosts, ProjectPath, Target
-from planforge.cli.terminal import Terminal, print_json, print_table, say
-from planforge.cli.ui import show_in_dagster
+from planforge.cli.flags import AsJson, Hosts, Offline, ProjectPath, Target
+from planforge.cli.terminal import Terminal, print_json, print_table, say, say_lines
 from planforge.planning.planner import Planner
 from planforge.project.loader import load_project
-from planforge.releases.catalogue import Place, choose_target, places_of
+from planforge.releases.catalogue import Place, choose_target
 from planforge.releases.export import formats
-from planforge.runtime.errors import PlanforgeError
+from planforge.runtime.errors import InputError
 from planforge.runtime.files import expanded
 
 if TYPE_CHECKING:
@@ -35,7 +35,13 @@ ExportFormat = StrEnum("ExportFormat", list(formats.FORMATS))  # type: ignore[mi
 _FORMAT_HELP = " ".join(f"{name}: {each.description}." for name, each in formats.FORMATS.items())
 
 
-def release(name: Name, project: ProjectPath = None, target: Target = None, as_json: AsJson = False) -> None:
+def release(
+    name: Name,
+    project: ProjectPath = None,
+    target: Target = None,
+    offline: Offline = False,
+    as_json: AsJson = False,
+) -> None:
     """Release the fastest engines that are built and passed their gates.
 
     Example: planforge release detector --target orin
@@ -44,13 +50,13 @@ def release(name: Name, project: ProjectPath = None, target: Target = None, as_j
 
     planner, target = _open(project, target)
     with Terminal() as terminal:
-        made = publish(planner, name, target, reporter=terminal.reporter(name))
+        made = publish(planner, name, target, reporter=terminal.reporter(name), offline=offline)
     if as_json:
         print_json(made)
     else:
         _print_release(made)
     planner.sources.save()
-    show_in_dagster(planner.project)
+    show_in_dagster(planner.project, terminal)
 
 
 def history(name: Name, project: ProjectPath = None, target: Target = None, as_json: AsJson = False) -> None:
@@ -61,7 +67,8 @@ def history(name: Name, project: ProjectPath = None, target: Target = None, as_j
     from planforge.releases.history import history
 
     planner, target = _open(project, target)
-    found = history(planner, name, target)
+    with Terminal() as terminal:
+        found = history(planner, name, target, terminal)
     if as_json:
         print_json(found)
     elif not found.releases:
@@ -96,34 +103,64 @@ def history(name: Name, project: ProjectPath = None, target: Target = None, as_j
     auditing.finish(found.problems)
 
 
+def diff(
+    name: Name,
+    project: ProjectPath = None,
+    target: Target = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show what deploying would change: inputs, I/O, the task's metric, predictions and latency.
+
+    Example: planforge diff detector --target orin --markdown
+    """
+    from planforge.reports.diff import as_markdown, sections
+
+    if markdown and as_json:
+        raise InputError("Give --markdown or --json, not both.")
+    with Terminal() as terminal:
+        found = Project(project, watcher=terminal).diff(name, target=target)
+    if as_json:
+        print_json(found)
+    elif markdown:
+        say(as_markdown(found))
+    else:
+        for index, section in enumerate(sections(found)):
+            say_lines([""] * bool(index) + [section.title])
+            if section.rows:
+                print_table(section.rows[0], section.rows[1:])
+            say_lines(f"- {point}" for point in section.points)
+
+
 def deploy(
     reference: Reference,
     project: ProjectPath = None,
     target: Target = None,
     host: Hosts = None,
     allow_io_change: AllowIoChange = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Make every check, and change nothing.")] = False,
+    offline: Offline = False,
     as_json: AsJson = False,
 ) -> None:
     """Make a release the live one on a target's hosts. With no ID, release what is built.
 
     Example: planforge deploy detector --target orin --host robot01
     """
-    from planforge.releases.deploy.rollout import DeployRequest, deploy
-    from planforge.releases.publish import resolve
-
-    planner, target = _open(project, target)
-    places_of(planner.project, target, host or ())  # a wrong call makes no release
     with Terminal() as terminal:
-        made = resolve(planner, reference, target, terminal.reporter(reference))
-        deliveries = deploy(
-            planner, made, DeployRequest(made.name, target, host or (), allow_io_change), terminal
+        report = Project(project, watcher=terminal).deploy(
+            reference,
+            target=target,
+            host=host,
+            allow_io_change=allow_io_change,
+            dry_run=dry_run,
+            offline=offline,
         )
     if as_json:
-        print_json({"release": made, "hosts": deliveries})
+        print_json(report)
     else:
-        _print_release(made)
-        _print_deliveries(deliveries)
-    _finish(planner, made.name, target, deliveries)
+        _print_release(report.release)
+        _print_deliveries(report.hosts)
+    _finish(report.hosts)
 
 
 def rollback(
@@ -132,24 +169,22 @@ def rollback(
     target: Target = None,
     host: Hosts = None,
     allow_io_change: AllowIoChange = False,
+    offline: Offline = False,
     as_json: AsJson = False,
 ) -> None:
     """Take the latest release off its hosts, or go back to an earlier one by its ID. Only `deploy` undoes it.
 
     Example: planforge rollback detector --target orin
     """
-    from planforge.releases.deploy.rollout import DeployRequest, roll_back
-
-    planner, target = _open(project, target)
-    name, has_id, prefix = reference.partition("@")
     with Terminal() as terminal:
-        request = DeployRequest(name, target, host or (), allow_io_change)
-        deliveries = roll_back(planner, request, prefix if has_id else None, terminal)
+        report = Project(project, watcher=terminal).rollback(
+            reference, target=target, host=host, allow_io_change=allow_io_change, offline=offline
+        )
     if as_json:
-        print_json({"hosts": deliveries})
+        print_json(report)
     else:
-        _print_deliveries(deliveries)
-    _finish(planner, name, target, deliveries)
+        _print_deliveries(report.hosts)
+    _finish(report.hosts)
 
 
 def export(
@@ -163,6 +198,7 @@ def export(
     tensorrt_version: Annotated[
         str | None, typer.Option(help="Of the TensorRT that will read a cache. Default: the target's.")
     ] = None,
+    offline: Offline = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a release out in the format that another tool reads.
@@ -172,7 +208,9 @@ def export(
     planner, target = _open(project, target)
     with Terminal() as terminal:
         folder, reporter = expanded(out).absolute(), terminal.reporter(reference)
-        request = formats.ExportRequest(planner, reference, target, folder, reporter, tensorrt_version)
+        request = formats.ExportRequest(
+            planner, reference, target, folder, reporter, tensorrt_version, offline
+        )
         written = formats.export(kind.value, request)
     if as_json:
         print_json(written)
@@ -219,16 +257,8 @@ def _print_deliveries(deliveries: Sequence["Delivery"]) -> None:
         for one in deliveries
     ]
     print_table(("host", "path", "result", "live", "was"), rows)
+    say_lines(dict.fromkeys(one.reason for one in deliveries if one.reason and not one.failed))
 
 
-def _finish(planner: Planner, name: str, target: str, deliveries: Sequence["Delivery"]) -> None:
-    """Audit the hosts that were switched, so that the UI's check is of what is live now."""
-    from planforge.audit.scan import Audit
-
-    if switched := [each for each in deliveries if each.switched]:
-        with suppress(PlanforgeError):  # the check then says that it was not audited
-            Audit(planner).target(target, [each.host for each in switched if each.host], name)
-    planner.sources.save()
-    if any(each.result != "unchanged" for each in deliveries):
-        show_in_dagster(planner.project)
+def _finish(deliveries: Sequence["Delivery"]) -> None:
     auditing.finish([f"{each.host or each.path}: {each.reason}" for each in deliveries if each.failed])

@@ -1,12 +1,9 @@
 """What a release rests on. One from a deploy folder may lack its lineage, and then its provenance tells."""
 
 from planforge.lineage.revocations import Revocations
-from planforge.releases.ledger import Ledger
+from planforge.releases.ledger import FOUND, Ledger
 from planforge.releases.release import STATEMENT, Release
 from planforge.store.store import Store
-
-FOUND = "found in the deploy folder"
-"""The `reason` of the ledger's entries about what another store did."""
 
 LEAVE_LINEAGE = "deploy it once more from the store that built it, which leaves its lineage there"
 

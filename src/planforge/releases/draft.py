@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from planforge.lineage.summary import preprocessing
 from planforge.planning.planner import Planner
 from planforge.planning.runner import Runner
-from planforge.planning.status import EngineStatus, engine_status
+from planforge.planning.status import EngineStatus, engine_status, engine_statuses
 from planforge.project.shipping import ReleaseSettings
 from planforge.project.specs import Scope, engine_specs
 from planforge.releases import gates
@@ -137,9 +137,46 @@ def draft(planner: Planner, ledger: Ledger, name: str, target: str, runner: Runn
         model: choose(planner, model, target, settings, last.models.get(model) if last else None, live)
         for model in settings.models
     }
+    release = _release_of(planner, name, target, choices)
+    return Draft(
+        release,
+        {
+            f"{model}/{variant}": why
+            for model, choice in choices.items()
+            for variant, why in choice.passed_over.items()
+        },
+        [
+            f"{model}: {note}"
+            for model, member in release.models.items()
+            if not (last and model in last.models)
+            for note in first_release_notes(member.check, settings)
+        ]
+        + [*gates.loose_gate_notes(settings), *live.notes],
+    )
+
+
+def draft_ungated(planner: Planner, name: str, target: str, live: Release | None) -> Release | None:
+    """What is built and judged, whatever the gates say: for showing, never for shipping.
+
+    Each model has the variant that the project names, or else the live one, or else its first. None if a
+    model has no such engine.
+    """
+    settings, choices = releases_of(planner.project)[name], {}
+    for model in settings.models:
+        statuses = engine_statuses(planner, Scope([model], (), [target]))
+        judged = {status.spec.variant: status for status in statuses if status.accuracy}
+        was = live.models[model].variant if live and model in live.models else None
+        variant = settings.variant_of(model) or (was if was in judged else next(iter(judged), None))
+        if variant is None or variant not in judged:
+            return None
+        choices[model] = Choice(judged[variant], _latency(judged[variant]), "no gate was applied", {})
+    return _release_of(planner, name, target, choices)
+
+
+def _release_of(planner: Planner, name: str, target: str, choices: dict[str, Choice]) -> Release:
     files: dict[str, str] = {}
     models = {model: _member(planner, choice, files) for model, choice in choices.items()}
-    key = project.targets[target].signing_key
+    key = planner.project.targets[target].signing_key
     signed_by = key_id(load_private_key(key).public_key()) if key else None
     # Figures are left out: timing or judging the same engines again makes no new release.
     identity = {
@@ -150,21 +187,7 @@ def draft(planner: Planner, ledger: Ledger, name: str, target: str, runner: Runn
     libraries = [plugin.library for member in models.values() for plugin in member.plugins]
     release_id = digest_of([name, target, identity, files, libraries, signed_by])[:_ID_LENGTH]
     device = planner.devices.require(target).device.fingerprint
-    return Draft(
-        Release(release_id, name, target, timestamp(), device, models, files, signed_by),
-        {
-            f"{model}/{variant}": why
-            for model, choice in choices.items()
-            for variant, why in choice.passed_over.items()
-        },
-        [
-            f"{model}: {note}"
-            for model, member in models.items()
-            if not (last and model in last.models)
-            for note in first_release_notes(member.check, settings)
-        ]
-        + [*gates.loose_gate_notes(settings), *live.notes],
-    )
+    return Release(release_id, name, target, timestamp(), device, models, files, signed_by)
 
 
 def _last_release(ledger: Ledger, name: str, target: str, settings: ReleaseSettings) -> Release | None:

@@ -4,9 +4,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from planforge.planning.planner import Planner
+from planforge.planning.watcher import NOBODY, Watcher
 from planforge.releases.catalogue import places_of, releases_of, require_known
+from planforge.releases.deploy.recovery import DraftLedger, recover_if_unknown
 from planforge.releases.descent import revoked
 from planforge.releases.ledger import Entry, Ledger, Site
+from planforge.releases.shared_history import catch_up_if_possible
 from planforge.store.blobs import DamagedRecordError
 
 
@@ -32,12 +35,14 @@ class ReleaseHistory:
     problems: list[str]
 
 
-def history(planner: Planner, name: str, target: str) -> ReleaseHistory:
+def history(planner: Planner, name: str, target: str, watcher: Watcher = NOBODY) -> ReleaseHistory:
     """A name's releases and deployments, including those from when a host belonged to another target."""
-    project, ledger = planner.project, Ledger(planner.store)
+    catch_up_if_possible(planner, watcher.reporter(name))
+    project, ledger = planner.project, DraftLedger(planner.store)
     require_known(
         project, name, {*releases_of(project), *(entry.name for entry in ledger.entries)}, "release"
     )
+    recover_if_unknown(planner, ledger, name, target, watcher)
     places = places_of(project, target) if project.targets[target].deploy_to else []
     hosts = {place.host for place in places} - {None}
 

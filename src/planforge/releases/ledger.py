@@ -18,6 +18,9 @@ from planforge.store.store import Store
 Event = Literal["release", "deploy", "rollback"]
 Outcome = Literal["started", "done", "abandoned", "failed", "unreachable"]
 
+FOUND = "found in the deploy folder"
+"""The `reason` of the ledger's entries about what another store did."""
+
 
 @dataclass(slots=True)
 class Entry:
@@ -131,7 +134,9 @@ class Site:
             self.pending = entry if entry.outcome == "started" else None
         elif entry.outcome == "done":
             self.last, self.pending = entry, None
-            while entry.event == "rollback" and self.stack and self.live != entry.release:
+            # What was found in the folder may repeat what has since come from the remote.
+            goes_back = entry.event == "rollback" or (entry.reason == FOUND and entry.release in self.stack)
+            while goes_back and self.stack and self.live != entry.release:
                 self.stack.pop()
             if self.live != entry.release:
                 self.stack.append(entry.release)

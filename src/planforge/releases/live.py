@@ -14,6 +14,7 @@ from planforge.releases.gates import ONCE, labels_needed
 from planforge.releases.incumbent import Incumbent
 from planforge.releases.ledger import Ledger
 from planforge.releases.release import Release
+from planforge.releases.shared_history import fetch
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.sources.devices import require_within_reach
 from planforge.steps.accuracy import AccuracyFacts, AccuracyStep
@@ -126,6 +127,7 @@ class LiveGate:
         planner, parents = self._planner, step.released.parents
         if result := planner.reusable(step, parents):
             return RescoreFacts.of(result)
+        fetch(planner, step.config.runs.values(), offline=not self._runner)
         if not all(map(planner.store.holds, step.config.runs.values())):
             raise InputError(f"the store does not have its {'engine' if step.config.measured else 'graph'}")
         if not planner.store.is_writable:

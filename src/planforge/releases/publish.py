@@ -8,11 +8,12 @@ from planforge.planning.planner import Planner
 from planforge.planning.runner import Runner
 from planforge.planning.watcher import Watcher
 from planforge.releases.catalogue import places_of
-from planforge.releases.deploy.recovery import DraftLedger, recover
+from planforge.releases.deploy.recovery import DraftLedger, recover, recover_if_unknown
 from planforge.releases.draft import draft
 from planforge.releases.gates import require_shippable
 from planforge.releases.ledger import Entry, Ledger
 from planforge.releases.release import ENVELOPE, STATEMENT, Release
+from planforge.releases.shared_history import catch_up, fetch, share
 from planforge.releases.signing.envelopes import load_private_key, sign
 from planforge.releases.signing.statement import statement_for
 from planforge.runtime.errors import InputError
@@ -39,6 +40,7 @@ def publish(
 ) -> Release:
     """Release what is built. The same engines give the same release, however often."""
     store = planner.store
+    catch_up(planner, reporter, offline)
     if not store.exists:
         draft(planner, Ledger(store), name, target)  # raises what is missing, without creating a store
     with store.reading(), store.lock("release") if store.is_writable else nullcontext():
@@ -59,13 +61,18 @@ def publish(
             record = store.records.put(release)
         if not is_latest:
             ledger.append(Entry("release", "done", name, target, release.id, record, run=run))
+    if not (is_latest or offline):
+        share(planner, reporter)
     return release
 
 
 def rehearse(planner: Planner, reference: str, target: str, reporter: Reporter, offline: bool) -> Release:
     """As `resolve`, but no release is made."""
-    if "@" in reference or not planner.store.exists:
+    if "@" in reference:
         return resolve(planner, reference, target, reporter, offline)
+    catch_up(planner, reporter, offline)
+    if not planner.store.exists:
+        draft(planner, Ledger(planner.store), reference, target)  # raises what is missing
     with planner.store.reading():
         ledger = DraftLedger(planner.store)
         release = _gated(planner, ledger, reference, target, None, reporter, offline)
@@ -118,10 +125,14 @@ def resolve(
     name, has_id, prefix = reference.partition("@")
     if not has_id:
         return publish(planner, name, target, reporter=reporter, offline=offline)
-    release = Ledger(planner.store).find(name, prefix)
+    catch_up(planner, reporter, offline)
+    ledger = Ledger(planner.store)
+    recover_if_unknown(planner, ledger, name, target, _OneReporter(reporter))
+    release = ledger.find(name, prefix)
     if release.target != target and release.target in planner.project.targets:
         raise InputError(f"{release} was made for target {release.target}, not {target}.")
     require_shippable(planner, release, target, reporter)
+    fetch(planner, release.objects, offline)
     for warning in release.warnings:
         reporter.log("warning", warning)
     return release

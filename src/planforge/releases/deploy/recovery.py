@@ -14,10 +14,9 @@ from dataclasses import replace
 from planforge.lineage.ancestry import Ancestry
 from planforge.planning.planner import Planner
 from planforge.planning.watcher import Watcher
-from planforge.releases.catalogue import Place
+from planforge.releases.catalogue import Place, places_of
 from planforge.releases.deploy.hosts import on_each_host
-from planforge.releases.descent import FOUND
-from planforge.releases.ledger import Entry, Ledger, Site
+from planforge.releases.ledger import FOUND, Entry, Ledger, Site
 from planforge.releases.release import PROVENANCE_FILES, Release
 from planforge.runtime.deploy.deployment import LINEAGE
 from planforge.runtime.deploy.recall import Recall, Recalled
@@ -86,6 +85,14 @@ def recover(
             except UnreadableReleaseError as error:
                 silent[place] = error
     return silent
+
+
+def recover_if_unknown(planner: Planner, ledger: Ledger, name: str, target: str, watcher: Watcher) -> None:
+    """Ask the hosts only if the ledger has no release of this name."""
+    if planner.project.targets[target].deploy_to and not ledger.ids(name, target):
+        sites = [ledger.site(place, name) for place in places_of(planner.project, target)]
+        for place, error in recover(planner, ledger, target, sites, watcher).items():
+            watcher.reporter(name).log("warning", f"{place} cannot tell what is live: {error}")
 
 
 def recall(planner: Planner, worker: Worker, site: Site) -> Recalled:

@@ -24,6 +24,7 @@ from planforge.releases.deploy.recovery import (
 from planforge.releases.gates import GateError, require_shippable
 from planforge.releases.ledger import Entry, Event, Ledger, Site
 from planforge.releases.release import Release
+from planforge.releases.shared_history import catch_up, fetch, share
 from planforge.runtime.deploy.deployment import (
     CURRENT,
     HostRelease,
@@ -54,6 +55,8 @@ class DeployRequest:
     run: str | None = None
     dry_run: bool = False
     """Make each host's checks, and change nothing."""
+    offline: bool = False
+    """Leave the remote alone."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,8 @@ def deploy(
     deliveries = _on_each_host(planner, request, watcher, lambda rollout: rollout.deploy(release, pinned))
     if latest and is_latest and _last_released(ledger := Ledger(planner.store), release) != latest:
         ledger.append(latest)  # the releases that were found on the hosts came before it
+    if not request.dry_run:
+        share(planner, watcher.reporter(request.name), request.offline)
     return deliveries
 
 
@@ -104,6 +109,7 @@ def roll_back(
 
     Without `to`, a host that lacks the latest release is left alone: it was not a canary, or is already back.
     """
+    catch_up(planner, watcher.reporter(request.name), request.offline)
     ledger = Ledger(planner.store)
     names = {*releases_of(planner.project), *(site.name for site in ledger.sites)}
     require_known(planner.project, request.name, sorted(names), "release")
@@ -113,7 +119,9 @@ def roll_back(
     )
     wanted = None if to is None else ledger.find(request.name, to).id
     latest = None if wanted else _latest([ledger.site(place, request.name) for place in places])
-    return _on_each_host(planner, request, watcher, lambda rollout: rollout.roll_back(wanted, latest, silent))
+    deliveries = _on_each_host(planner, request, watcher, lambda each: each.roll_back(wanted, latest, silent))
+    share(planner, watcher.reporter(request.name), request.offline)
+    return deliveries
 
 
 def _latest(sites: Sequence[Site]) -> str | None:
@@ -302,6 +310,9 @@ class _HostRollout:
         return None
 
     def _sources(self, release: Release, lacking: Sequence[str]) -> dict[str, Path]:
+        fetch(
+            self._planner, release.objects & {release.files[name] for name in lacking}, self._request.offline
+        )
         sources = {name: release.stored(self._planner.store, name) for name in lacking}
         if gone := [name for name, path in sources.items() if not path.is_file()]:
             raise PlanforgeError(

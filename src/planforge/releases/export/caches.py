@@ -11,6 +11,7 @@ from planforge.releases.catalogue import releases_of, require_known
 from planforge.releases.export.formats import Exported, ExportRequest
 from planforge.releases.gates import GateError, require_sound_revocations
 from planforge.releases.release import Release
+from planforge.releases.shared_history import catch_up
 from planforge.runtime.deploy.deployment import inside
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.files import write_atomically
@@ -35,6 +36,7 @@ def write(request: ExportRequest) -> Exported:
     if release:
         caches = released_caches(planner.store, release)
     else:
+        catch_up(planner, request.reporter, request.offline)
         caches = current_caches(planner, request.reference, target)
     if not version:
         device = planner.devices.require(target).device.fingerprint

@@ -40,12 +40,13 @@ class ExportRequest:
     reporter: Reporter = SILENT
     tensorrt: str | None = None
     """The version of TensorRT that will read the files, if not the target's."""
+    offline: bool = False
 
     def release(self) -> Release:
         """The release to export, held to its gates. With no ID, what is built is released first."""
         from planforge.releases.publish import resolve
 
-        return resolve(self.planner, self.reference, self.target, self.reporter)
+        return resolve(self.planner, self.reference, self.target, self.reporter, self.offline)
 
     def copy(self, release: Release, name: str, destination: Path) -> Path:
         """Copy one file of a release out of the store, and check its SHA-256."""

@@ -1,4 +1,4 @@
-"""The UI reads descriptions as Markdown, and users' text must stay text there."""
+"""Dagster's UI and pull requests read Markdown, and users' text must stay text there."""
 
 import re
 
@@ -12,6 +12,11 @@ def literal(text: str) -> str:
     text = one_line(text)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if _MARKDOWN.search(text) else text
+
+
+def cell(text: str) -> str:
+    """In a table, a bar ends the cell even inside a code span."""
+    return literal(text).replace("|", "\\|") if text else ""
 
 
 def paragraphs(*texts: str) -> str:

@@ -2,14 +2,14 @@
 
 import os
 
-from planforge.cli.terminal import complain
 from planforge.planning.planner import Planner
+from planforge.planning.watcher import Watcher
 from planforge.project.schema import ProjectSettings
 
 _SECONDS = 5
 
 
-def show_in_dagster(project: ProjectSettings, engines: bool = False) -> None:
+def show_in_dagster(project: ProjectSettings, watcher: Watcher, engines: bool = False) -> None:
     """Releases, deployments and audits, and the `engines` too. The store has all, so a failure warns."""
     try:
         from planforge.assets.display.mirror import Mirror
@@ -23,7 +23,9 @@ def show_in_dagster(project: ProjectSettings, engines: bool = False) -> None:
             if engines:
                 mirror.engine_checks()
     except Exception as error:
-        complain(f"warning: this will not show in `planforge ui` until its next tick: {error}")
+        watcher.reporter("ui").log(
+            "warning", f"this will not show in `planforge ui` until its next tick: {error}"
+        )
 
 
 def has_ui(project: ProjectSettings) -> bool:

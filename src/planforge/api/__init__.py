@@ -1,0 +1,1 @@
+"""`planforge.Project`, and what its methods return."""
