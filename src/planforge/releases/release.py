@@ -59,6 +59,10 @@ class Member:
     chosen_because: str
     task: dict[str, Any] | None = None
     """The model's `task` section, with its class names and defaults. Its figures are under `accuracy`."""
+    classes: tuple[str, ...] = ()
+    """The class names of its `task`, or else of its ONNX file's metadata."""
+    metadata: dict[str, str] | None = None
+    """What Ultralytics or YOLOv5 wrote into its ONNX file. None if the release did not record that."""
 
     @property
     def engine_manifest(self) -> str:

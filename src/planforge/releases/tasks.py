@@ -1,12 +1,14 @@
-"""A model's `task` as release.json holds it."""
+"""A model's `task` and class names as release.json holds them."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from planforge.runtime.decoding.heads import class_names
 from planforge.store.manifest import Manifest
 from planforge.tasks.settings import TaskSettings
 
@@ -29,6 +31,14 @@ def task_record(task: TaskSettings | None, home: Path) -> TaskRecord | None:
 
 def task_from_record(record: TaskRecord, home: Path) -> TaskSettings:
     return TaskSettings.model_validate(record, context={"folder": home})
+
+
+def class_names_of(task: TaskRecord | None, metadata: Mapping[str, str]) -> tuple[str, ...]:
+    """Those of the task, which has taken the metadata's if they fit. With no task, the metadata's."""
+    names = task.get("classes") if task else class_names(metadata)
+    if not isinstance(names, list | tuple):
+        return ()
+    return tuple(name.encode(errors="replace").decode() for name in names)  # a literal may hold a surrogate
 
 
 def decode_digests(check: Manifest) -> list[str]:

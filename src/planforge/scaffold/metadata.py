@@ -1,6 +1,5 @@
 """What a model's exporter says of it: in the ONNX file's metadata, or in Hugging Face's files beside it."""
 
-import ast
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from planforge.datasets.settings import ImageSettings
+from planforge.graph.metadata import YoloMetadata
 from planforge.runtime.decoding.heads import Size, class_names
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import read_text
@@ -24,7 +24,6 @@ _ARCHITECTURES = {
     "ForSemanticSegmentation": "segment",
     "ForTokenClassification": "tokens",
 }
-_ULTRALYTICS_TASKS = {"segment": "instance segmentation", "semantic": "segment"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,8 @@ class ExporterMetadata:
     """What the exporter recorded about a model. Whatever is missing or malformed is None."""
 
     def __init__(self, onnx: Path, metadata: Mapping[str, str]) -> None:
-        self._onnx, self._metadata = onnx, metadata
+        self._onnx, self._yolo = onnx, YoloMetadata(metadata)
+        self.is_yolo, self.is_ultralytics = self._yolo.is_yolo, self._yolo.is_ultralytics
         self.warnings: list[str] = []
         self._config, self._preprocessor = self._json(_CONFIG), self._json(_PREPROCESSOR)
 
@@ -54,24 +54,16 @@ class ExporterMetadata:
         return next((each / name for each in folders if (each / name).is_file()), None)
 
     @property
-    def is_yolo(self) -> bool:
-        return "stride" in self._metadata and "names" in self._metadata
-
-    @property
-    def is_ultralytics(self) -> bool:
-        return self.is_yolo and "task" in self._metadata
-
-    @property
     def task(self) -> Known[str] | None:
         """It may be one that planforge has no metric for."""
-        if task := self._metadata.get("task"):
-            return Known(_ULTRALYTICS_TASKS.get(task, task), METADATA)
+        if task := self._yolo.task:
+            return Known(task, METADATA)
         named = str(self._config.get("architectures"))
         return next((Known(task, _CONFIG) for end, task in _ARCHITECTURES.items() if end in named), None)
 
     @property
     def classes(self) -> Known[tuple[str, ...]] | None:
-        if names := class_names(self._metadata):
+        if names := class_names(self._yolo.entries):
             return Known(names, METADATA)
         with suppress(KeyError, TypeError):
             labels = self._config["id2label"]
@@ -81,9 +73,8 @@ class ExporterMetadata:
 
     @property
     def size(self) -> Known[Size] | None:
-        with suppress(KeyError, ValueError, SyntaxError, TypeError, RecursionError):
-            if size := _size(ast.literal_eval(self._metadata["imgsz"])):
-                return Known(size, METADATA)
+        if size := _size(self._yolo.literal("imgsz")):
+            return Known(size, METADATA)
         crops = self._preprocessor.get("do_center_crop")
         size = _size(self._preprocessor.get("crop_size" if crops else "size"))
         return Known(size, _PREPROCESSOR) if size else None

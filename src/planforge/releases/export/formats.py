@@ -27,6 +27,8 @@ FORMATS = {
     "folder": Format("the release's files", "formats:write_folder"),
     "cache": Format("INT8 calibration caches", "caches:write", takes_tensorrt_version=True),
     "triton": Format("a Triton model repository", "triton:write"),
+    "ultralytics": Format("engines for Ultralytics' YOLO()", "ultralytics:write"),
+    "deepstream": Format("engines with nvinfer's config and labels", "deepstream:write"),
 }
 
 
@@ -59,6 +61,8 @@ class Exported:
     release: str | None
     files: list[Path]
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    """What was assumed, and where the other tool will not do as the release does."""
 
 
 def export(kind: str, request: ExportRequest) -> Exported:
@@ -73,6 +77,8 @@ def export(kind: str, request: ExportRequest) -> Exported:
         raise InputError(f"{out} is inside the store or a deployed release. Give --out another folder.")
     with request.planner.store.reading():
         exported: Exported = pkgutil.resolve_name(f"{__package__}.{FORMATS[kind].writer}")(request)
+    for warning in exported.warnings:
+        request.reporter.log("warning", warning)
     return exported
 
 

@@ -89,6 +89,12 @@ def _read_prefix(file: BinaryIO) -> dict[str, Any] | None:
     return None
 
 
+def prefix(metadata: dict[str, Any]) -> bytes:
+    """What Ultralytics puts before a plan: the length of the metadata's JSON, then that JSON."""
+    text = json.dumps(metadata).encode()
+    return len(text).to_bytes(4, "little") + text
+
+
 def version_number(version: str) -> int:
     """The number that TensorRT `version`, such as 8.5.2.2 or 10.3, writes in a cache and wants to read."""
     match = re.fullmatch(r"v?([0-9]{1,2})\.([0-9]{1,2})(?:\.([0-9]{1,2}))?(?:[.+-].*)?", version.strip())
