@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from planforge.graph.metadata import YoloMetadata
 from planforge.lineage.summary import preprocessing
 from planforge.planning.planner import Planner
 from planforge.planning.runner import Runner
@@ -17,7 +18,7 @@ from planforge.releases.ledger import Ledger
 from planforge.releases.live import LiveGate
 from planforge.releases.release import Member, PluginFile, Release, Timing
 from planforge.releases.signing.envelopes import key_id, load_private_key
-from planforge.releases.tasks import decode_digests, task_record
+from planforge.releases.tasks import class_names_of, decode_digests, task_record
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import TensorSpec
 from planforge.steps.accuracy import AccuracyStep
@@ -213,6 +214,7 @@ def _member(planner: Planner, choice: Choice, files: dict[str, str]) -> Member:
 
     compiled = engine.state.get("timing_cache") if config.device.runtime == "rtx" else None
     signature = planner.sources.model(spec.model).signature
+    task = task_record(planner.model(spec.model).task, planner.project.path.parent)
     plugins = tuple(
         PluginFile(
             add(f"plugin{index}.so", engine.outputs.get(f"plugin:{index}"))
@@ -241,7 +243,9 @@ def _member(planner: Planner, choice: Choice, files: dict[str, str]) -> Member:
         latency=choice.latency,
         manifests=_manifests(choice.status),
         chosen_because=choice.because,
-        task=task_record(planner.model(spec.model).task, planner.project.path.parent),
+        task=task,
+        classes=class_names_of(task, signature.metadata),
+        metadata=YoloMetadata(signature.metadata).descriptive,
     )
 
 
