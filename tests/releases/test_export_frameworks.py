@@ -9,6 +9,8 @@ import pytest
 from onnx import helper
 
 from planforge.datasets.settings import ImageSettings
+from planforge.graph.metadata import YoloMetadata
+from planforge.releases import draft
 from planforge.releases.export import deepstream, ultralytics
 from planforge.releases.export.frameworks import all_warnings, version_notes
 from planforge.releases.export.vision import describe
@@ -144,13 +146,25 @@ def test_an_exported_engine_is_traced_and_a_damaged_one_is_not_written(squares, 
     assert list((tmp_path / "again").iterdir()) == []
 
 
-def test_another_exports_files_are_not_spoilt(squares, tmp_path):
-    export(squares, "folder", tmp_path / "folder")
-    assert "holds a release" in export(squares, "ultralytics", tmp_path / "folder").stderr
-    (tmp_path / "config_infer_other.txt").write_text("[property]\nlabelfile-path=labels.txt\n")
+@pytest.mark.parametrize("first", ["folder", "ultralytics", "deepstream"])
+def test_another_exports_files_are_not_spoilt(squares, tmp_path, first):
+    out = tmp_path / "out"
+    export(squares, first, out)
+    before = {path: sha256(path) for path in out.iterdir()}
+    for second in {"ultralytics", "deepstream"} - {first}:
+        assert "Give --out another folder" in " ".join(export(squares, second, out).stderr.split())
+    assert export(squares, first, out).status == 0
+    assert {path: sha256(path) for path in out.iterdir()} == before
+
+
+@pytest.mark.parametrize("readers", [[], ["other"], ["net", "other"], ["net"]])
+def test_only_the_models_own_labels_are_replaced(squares, tmp_path, readers):
+    for name in readers:
+        (tmp_path / f"config_infer_{name}.txt").write_text("[property]\nlabelfile-path=labels.txt\n")
     (tmp_path / "labels.txt").write_text("cat\n")
-    assert "holds the classes of config_infer_other.txt" in export(squares, "deepstream", tmp_path).stderr
-    assert (tmp_path / "labels.txt").read_text() == "cat\n"
+    status = export(squares, "deepstream", tmp_path).status
+    expected = (0, "red\ngreen\nblue\n") if readers == ["net"] else (2, "cat\n")
+    assert (status, (tmp_path / "labels.txt").read_text()) == expected
 
 
 def test_with_no_task_the_released_models_metadata_counts(squares, tmp_path):
@@ -181,6 +195,23 @@ def test_with_no_task_the_released_models_metadata_counts(squares, tmp_path):
     assert describe(squares.planner(), "net", older).classes == CLASSES
 
 
+@pytest.mark.parametrize("has_task", [True, False])
+def test_class_names_go_from_the_metadata_into_release_json_as_text(squares, tmp_path, has_task):
+    names = ['a;b "c"', "two\nlines", "猫's"]
+    net = squares.content["models"]["net"]
+    del net["validation"]
+    if not has_task:
+        del net["task"]
+    squares.save()
+    squares.write_model(square_detector(names=names))
+    squares.build()
+    for kind in ("folder", "ultralytics"):
+        export(squares, kind, tmp_path / kind)
+    record = json.loads((tmp_path / "folder" / "release.json").read_text())
+    assert record["models"]["net"]["classes"] == names
+    assert list(prefix_of(tmp_path / "ultralytics" / "net.engine")["names"].values()) == names
+
+
 def test_a_release_without_the_new_fields_opens(squares):
     made, ledger = release(squares), Ledger(squares.planner().store)
     record = ledger.store.records.get(ledger.published[made.id].record)
@@ -188,6 +219,13 @@ def test_a_release_without_the_new_fields_opens(squares):
     ledger.published[made.id] = replace(ledger.published[made.id], record=ledger.store.records.put(record))
     older = ledger.release(made.id).models["net"]
     assert (older.metadata, describe(squares.planner(), "net", older).classes) == (None, CLASSES)
+
+
+def test_the_new_fields_are_no_part_of_the_id(squares, monkeypatch):
+    made = release(squares)
+    monkeypatch.setattr(draft, "class_names_of", lambda *_: ())
+    monkeypatch.setattr(YoloMetadata, "descriptive", None)
+    assert release(squares).id == made.id
 
 
 def test_several_models_go_together_or_not_at_all(squares, tmp_path):
@@ -203,7 +241,7 @@ def test_several_models_go_together_or_not_at_all(squares, tmp_path):
     configs = [config_of(tmp_path / "d" / name / f"config_infer_{name}.txt") for name in ("net", "kind")]
     assert [each["property"]["gie-unique-id"] for each in configs] == ["1", "2"]
     assert (tmp_path / "d" / "kind" / "labels.txt").read_text() == "a;b;c;d;e;f;g;h;i;j\n"
-    assert any(each.startswith("kind: it was not judged on pictures") for each in output.json["warnings"])
+    assert any(each.startswith("kind: it was not judged by a task") for each in output.json["warnings"])
 
     output = export(squares, "ultralytics", tmp_path / "u", "both")
     assert (output.status, (tmp_path / "u").exists()) == (2, False)
@@ -230,6 +268,7 @@ def test_several_models_go_together_or_not_at_all(squares, tmp_path):
             {"outputs": {"out": (1, 300, 6)}, "task": {"type": "detect", "head": "yolov10"}},
             "how many classes",
         ),
+        ({"outputs": {"out": (1, 8400, 6)}, "task": DETECT | {"head": "yolov10"}}, "without NMS"),
         ({"task": DETECT | {"decode": "gone.py:boxes"}}, "`decode` function"),
         ({"task": {"type": "segment"}}, "only its own models"),
         ({"task": {"type": "classify"}}, r"as \[N, classes\]"),
@@ -279,7 +318,7 @@ def test_a_dynamic_engine_is_called_at_its_best_size(model):
     )
     entries = ultralytics.metadata(dynamic)
     assert entries["args"] == {"batch": 4, "dynamic": True, "nms": False}
-    assert "imgsz=[64, 96], rect=False" in ultralytics.usage(dynamic, entries)
+    assert "imgsz=[64, 96], batch=2, rect=False" in ultralytics.usage(dynamic, entries)
     assert keys(dynamic).items() >= {("batch-size", 4), ("infer-dims", "3;64;96")}
 
 
@@ -291,6 +330,13 @@ def test_a_dynamic_engine_is_called_at_its_best_size(model):
         (ultralytics.metadata, {"task": {"type": "detect"}}, "class0 to class2"),
         (ultralytics.metadata, {"task": None, "metadata": YOLO}, "detect is assumed"),
         (ultralytics.metadata, {"task": None, "metadata": YOLO, "outputs": {"o": (1, 3)}}, "logits"),
+        (ultralytics.metadata, {"shape": (4, 3, 64, 64)}, "no fewer than 4"),
+        (
+            ultralytics.metadata,
+            {"shape": (1, 3, 32, 64), "task": {"type": "classify"}, "outputs": {"o": (1, 3)}},
+            "uses `resize: stretch`",
+        ),
+        (deepstream.config, {"task": None, "image": {}}, "default preprocessing is assumed"),
         (deepstream.config, {"image": {"resize": "crop"}}, "cannot cut out the centre"),
         (deepstream.config, {"task": {"type": "classify"}, "outputs": {"o": (1, 3, 1, 1)}}, "logits"),
         (

@@ -4,13 +4,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from planforge.releases.export.formats import Exported, ExportRequest
-from planforge.releases.export.frameworks import all_warnings, copy_plugins, translate_all, version_notes
+from planforge.releases.export.frameworks import (
+    all_warnings,
+    copy_plugins,
+    nvinfer_config,
+    require_free,
+    translate_all,
+    version_notes,
+)
 from planforge.releases.export.nvinfer_outputs import LABELS, Keys, Parsing, parsing
 from planforge.releases.export.vision import VisionModel
 from planforge.releases.release import Release
 from planforge.runtime.deploy.deployment import inside
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import read_or_empty, write_atomically
+from planforge.runtime.inference.release import RECORD
+from planforge.runtime.tensorrt.header import read_header
 
 _TITLE = "DeepStream"
 _COLOR_FORMATS = {"rgb": 0, "bgr": 1, "gray": 2}
@@ -41,13 +50,14 @@ def write(request: ExportRequest) -> Exported:
     several = len(translated) > 1
     folders = {name: inside(request.out, name) if several else request.out for name in release.models}
     for model, each in translated:
-        _require_own_labels(folders[model.name], model.name, each.parsing.labels)
+        _require_room(folders[model.name], model, each.parsing.labels)
     files, notes = [], version_notes(release, _TITLE)
     for unique_id, (model, each) in enumerate(translated, 1):
         folder, member = folders[model.name], model.member
         files.append(request.copy(release, member.engine, inside(folder, member.engine)))
         files += copy_plugins(request, release, member, folder)
-        for name, text in ((LABELS, each.parsing.labels), (_file(model.name), each.text(release, unique_id))):
+        texts = {LABELS: each.parsing.labels, nvinfer_config(model.name): each.text(release, unique_id)}
+        for name, text in texts.items():
             if text:
                 files.append(inside(folder, name))
                 write_atomically(files[-1], text.encode())
@@ -128,18 +138,17 @@ def _resizing(model: VisionModel) -> Keys:
     return keys
 
 
-def _require_own_labels(folder: Path, model: str, labels: str) -> None:
-    others = [
-        path.name
-        for path in sorted(folder.glob(_file("*")))
-        if path.name != _file(model) and LABELS.encode() in path.read_bytes()
-    ]
-    if labels and others and read_or_empty(folder / LABELS) not in (b"", labels.encode()):
+def _require_room(folder: Path, model: VisionModel, labels: str) -> None:
+    """Only the model's own earlier export for nvinfer may be replaced."""
+    require_free(folder, RECORD)
+    engine, own = inside(folder, model.member.engine), nvinfer_config(model.name)
+    if engine.is_file() and read_header(engine).metadata is not None:
+        raise InputError(f"{engine} is an engine for Ultralytics. Give --out another folder.")
+    if not labels or read_or_empty(folder / LABELS) in (b"", labels.encode()):
+        return
+    readers = [path.name for path in folder.glob(nvinfer_config("*")) if LABELS.encode() in path.read_bytes()]
+    if readers != [own]:
         raise InputError(
-            f"{folder / LABELS} holds the classes of {others[0]}, and {model} has others. "
+            f"{folder / LABELS} does not belong to {model.name} alone, and would be replaced. "
             "Give --out a folder for each model."
         )
-
-
-def _file(model: str) -> str:
-    return f"config_infer_{model}.txt"

@@ -32,6 +32,19 @@ def translate_all(
     return found
 
 
+def nvinfer_config(model: str) -> str:
+    return f"config_infer_{model}.txt"
+
+
+def require_free(folder: Path, *others: str) -> None:
+    """Refuse a folder that has one of these files of another export, which rely on its engines."""
+    for name in others:
+        if (folder / name).exists():
+            raise InputError(
+                f"{folder} holds {name}, whose engine would be replaced. Give --out another folder."
+            )
+
+
 def copy_plugins(request: ExportRequest, release: Release, member: Member, folder: Path) -> list[Path]:
     return [
         request.copy(release, plugin.library, inside(folder, plugin.library))

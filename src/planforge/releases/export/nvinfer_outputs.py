@@ -14,8 +14,6 @@ _LIBRARY = "nvdsinfer_custom_impl_Yolo/libnvdsinfer_custom_impl_Yolo.so"
 _NVIDIA = "github.com/NVIDIA/DeepStream, in tools/yolo_deepstream/deepstream_yolo"
 _DETECTOR, _CLASSIFIER, _SEGMENTATION, _OTHER = 0, 1, 2, 100
 _NMS, _NO_CLUSTERING = 2, 4
-_MOST_FINAL_BOXES = 1000
-"""Six columns with more rows than this are a row for each anchor, as DeepStream-Yolo exports a model."""
 _LONGEST_LABEL = 127  # bytes
 
 
@@ -74,18 +72,17 @@ def _detector(model: VisionModel, fit: Fit) -> Parsing:
         limits = f"{parser.classes} classes and at most {parser.most_rows} rows"
         return _tensors(model, f"the known parser for {fit.head} is fixed to {limits}")
     names, task = _labels(model, model.require_classes(fit.classes)), model.settings
-    is_final = fit.head == "yolov10" and (rows or 0) <= _MOST_FINAL_BOXES
     properties: Keys = {
         "network-type": _DETECTOR,
         "labelfile-path": LABELS,
         "num-detected-classes": len(names),
-        "cluster-mode": _NO_CLUSTERING if is_final else _NMS,
+        "cluster-mode": _NO_CLUSTERING if model.has_final_boxes else _NMS,
         "parse-bbox-func-name": parser.function,
         "custom-lib-path": _LIBRARY,
         "disable-output-host-copy": int(parser.on_gpu),
     }
     thresholds: Keys = {"pre-cluster-threshold": task.confidence, "topk": task.max_boxes}
-    if not is_final:
+    if not model.has_final_boxes:
         thresholds["nms-iou-threshold"] = task.iou
     note = f"build {_LIBRARY} from {parser.source}, and put its folder beside the config"
     return Parsing(properties, _lines(names), thresholds, (note,))

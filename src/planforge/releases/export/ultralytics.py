@@ -10,9 +10,17 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from planforge.releases.export.formats import Exported, ExportRequest
-from planforge.releases.export.frameworks import all_warnings, copy_plugins, translate_all, version_notes
+from planforge.releases.export.frameworks import (
+    all_warnings,
+    copy_plugins,
+    nvinfer_config,
+    require_free,
+    translate_all,
+    version_notes,
+)
 from planforge.releases.export.vision import VisionModel, score_count
 from planforge.releases.release import Release
+from planforge.runtime.decoding.heads import Fit
 from planforge.runtime.deploy.deployment import inside
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import TEMPORARY_PREFIX, replacing
@@ -27,12 +35,10 @@ _ELSEWHERE = "Export the ONNX file with Ultralytics, or call the engine with pla
 
 
 def write(request: ExportRequest) -> Exported:
-    if (request.out / RECORD).exists():
-        raise InputError(
-            f"{request.out} holds a release, whose engines would be replaced. Give --out another folder."
-        )
     release = request.release()
     translated = translate_all(request, release, _TITLE, metadata)
+    for model, _ in translated:
+        require_free(request.out, RECORD, nvinfer_config(model.name))
     files, notes = [], version_notes(release, _TITLE)
     for model, entries in translated:
         engine = inside(request.out, model.member.engine)
@@ -51,6 +57,11 @@ def metadata(model: VisionModel) -> dict[str, Any]:
     stated, shapes = model.metadata, model.picture.range
     stride, args = stated.literal("stride"), stated.literal("args")
     has_nms = isinstance(args, dict) and args.get("nms") is True
+    if shapes.min[0] > 1:
+        model.warnings.append(
+            f"it takes no fewer than {shapes.min[0]} pictures at once, so Ultralytics may fail on a shorter "
+            "batch. Build it for a batch of 1, or from 1 upwards"
+        )
     entries: dict[str, Any] = {
         key: stated.entries[key] for key in (*_CREDITS, "head") if key in stated.entries
     }
@@ -78,6 +89,8 @@ def metadata(model: VisionModel) -> dict[str, Any]:
 def usage(model: VisionModel, entries: dict[str, Any]) -> str:
     """The call that gives the release's thresholds and size, which no prefix can set."""
     arguments = ["source", f"imgsz={entries['imgsz']}"]
+    if model.max_batch > 1:
+        arguments.append(f"batch={model.picture.range.opt[0]}")
     if entries["args"]["dynamic"]:
         arguments.append("rect=False")  # or it pads less, to sizes that the profile may lack
     if model.member.task and model.task == "detect":
@@ -89,33 +102,47 @@ def usage(model: VisionModel, entries: dict[str, Any]) -> str:
 
 def _task(model: VisionModel) -> tuple[str, int | None]:
     """Ultralytics' name for the task, and the number of classes if the outputs show it."""
-    if model.metadata.is_ultralytics and model.metadata.task not in ("detect", "classify"):
-        return model.metadata.entries["task"], None
-    first = min(model.member.outputs, key=lambda output: output.name)  # it sorts them by name
+    if model.task == "detect":
+        return "detect", _decodable_head(model).classes
     if model.task == "classify":
-        if len(first.shape) != 2 or not (count := score_count(first)):
-            raise InputError(
-                f"Ultralytics reads a classifier's scores as [N, classes], but {first.name!r} is "
-                f"{first.dtype} {list(first.shape)}. Export the ONNX file with only that output"
-            )
-        if not model.metadata.is_ultralytics:
-            model.warnings.append(
-                "Ultralytics takes its scores for probabilities. If they are logits, end it with a Softmax"
-            )
-        return "classify", count
+        return "classify", _score_count(model)
+    if model.metadata.is_ultralytics:
+        return model.metadata.entries["task"], None
     if not model.task:
         raise InputError("neither its ONNX metadata nor its outputs tell its task. Give it a `task`")
-    if model.task != "detect":
-        raise InputError(f"for the task {model.task}, Ultralytics reads only its own models. {_ELSEWHERE}")
+    raise InputError(f"for the task {model.task}, Ultralytics reads only its own models. {_ELSEWHERE}")
+
+
+def _decodable_head(model: VisionModel) -> Fit:
+    output, *others = model.member.outputs
     if not model.fit:
         raise InputError(f"{model.why_no_head}. Ultralytics decodes only the heads {', '.join(_HEADS)}")
     if model.fit.head not in _HEADS:
         raise InputError(
             f"its head is {model.head}, and Ultralytics decodes only {', '.join(_HEADS)}. {_ELSEWHERE}"
         )
-    if len(model.member.outputs) > 1:
+    if others:
         raise InputError("Ultralytics expects a detector to have one output. Export it without the others")
-    return "detect", model.fit.classes
+    if model.head == "yolov10" and not model.has_final_boxes:
+        raise InputError(
+            f"it has {output.shape[1]} rows of six columns, and Ultralytics would take the first of them as "
+            f"final, without NMS. {_ELSEWHERE}"
+        )
+    return model.fit
+
+
+def _score_count(model: VisionModel) -> int:
+    first = min(model.member.outputs, key=lambda output: output.name)  # it sorts them by name
+    if len(first.shape) != 2 or not (count := score_count(first)):
+        raise InputError(
+            f"Ultralytics reads a classifier's scores as [N, classes], but {first.name!r} is "
+            f"{first.dtype} {list(first.shape)}. Export the ONNX file with only that output"
+        )
+    if not model.metadata.is_ultralytics:
+        model.warnings.append(
+            "Ultralytics takes its scores for probabilities. If they are logits, end it with a Softmax"
+        )
+    return count
 
 
 def _require_input(model: VisionModel) -> None:

@@ -20,6 +20,8 @@ from planforge.steps.engine import graph_id
 from planforge.store.store import Store
 from planforge.tasks.settings import TaskSettings
 
+_MOST_FINAL_BOXES = 1000
+
 
 @dataclass
 class VisionModel:
@@ -54,6 +56,14 @@ class VisionModel:
         return self.fit.head if self.fit else None
 
     @property
+    def has_final_boxes(self) -> bool:
+        """Whether they need no NMS. DeepStream-Yolo exports the same six columns, but for every anchor."""
+        if self.head != "yolov10":
+            return False
+        rows = self.member.outputs[0].shape[1]
+        return not isinstance(rows, int) or rows <= _MOST_FINAL_BOXES
+
+    @property
     def settings(self) -> TaskSettings:
         """Its `task` without the `decode` function, or else a detector's defaults."""
         record = self.member.task or {"type": "detect"}
@@ -63,7 +73,7 @@ class VisionModel:
     def ultralytics_resize(self) -> str:
         """How Ultralytics fits a picture to a model of this kind."""
         if self.task == "classify":
-            return "crop"
+            return "crop" if self.size[0] == self.size[1] else "stretch"
         return "stretch" if self.task == "depth" or (self.head or "").startswith("rtdetr") else "letterbox"
 
     def require_classes(self, count: int | None) -> tuple[str, ...]:
@@ -183,18 +193,18 @@ def _read_preprocessing(model: VisionModel, store: Store) -> None:
     model.image = ImageSettings.model_validate({key: recorded[key] for key in recorded.keys() - {"channels"}})
     if model.image.model_dump() != ImageSettings().model_dump():
         return
-    remedy = f"State it under `inputs.{model.picture.name}.image`"
+    remedy = f"State it under `inputs.{model.picture.name}.image`, with a `task` and validation pictures"
     follows_yolo = model.metadata.is_ultralytics or (model.metadata.is_yolo and model.task == "detect")
     if follows_yolo and not model.member.task:
         model.image = model.image.model_copy(update={"resize": model.ultralytics_resize})
         model.warnings.append(
             f"by its ONNX metadata it is a YOLO, so YOLO's preprocessing is assumed ({model.image}) in place "
-            f"of the defaults. {remedy}, and give it a `task`"
+            f"of the defaults. {remedy}"
         )
-    elif not _judged_on_pictures(store, model.member):
+    elif not (model.member.task and _judged_on_pictures(store, model.member)):
         model.warnings.append(
-            f"it was not judged on pictures, so the default preprocessing is assumed ({model.image}). "
-            f"{remedy}"
+            f"it was not judged by a task on pictures, so the default preprocessing is assumed "
+            f"({model.image}). {remedy}"
         )
 
 
