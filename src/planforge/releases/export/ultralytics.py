@@ -89,8 +89,8 @@ def metadata(model: VisionModel) -> dict[str, Any]:
 def usage(model: VisionModel, entries: dict[str, Any]) -> str:
     """The call that gives the release's thresholds and size, which no prefix can set."""
     arguments = ["source", f"imgsz={entries['imgsz']}"]
-    if model.max_batch > 1:
-        arguments.append(f"batch={model.picture.range.opt[0]}")
+    if (batch := model.picture.range.opt[0]) > 1:
+        arguments.append(f"batch={batch}")
     if entries["args"]["dynamic"]:
         arguments.append("rect=False")  # or it pads less, to sizes that the profile may lack
     if model.member.task and model.task == "detect":

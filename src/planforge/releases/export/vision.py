@@ -193,18 +193,19 @@ def _read_preprocessing(model: VisionModel, store: Store) -> None:
     model.image = ImageSettings.model_validate({key: recorded[key] for key in recorded.keys() - {"channels"}})
     if model.image.model_dump() != ImageSettings().model_dump():
         return
-    remedy = f"State it under `inputs.{model.picture.name}.image`, with a `task` and validation pictures"
+    section = f"`inputs.{model.picture.name}.image`"
     follows_yolo = model.metadata.is_ultralytics or (model.metadata.is_yolo and model.task == "detect")
     if follows_yolo and not model.member.task:
-        model.image = model.image.model_copy(update={"resize": model.ultralytics_resize})
-        model.warnings.append(
-            f"by its ONNX metadata it is a YOLO, so YOLO's preprocessing is assumed ({model.image}) in place "
-            f"of the defaults. {remedy}"
-        )
+        if model.image.resize != model.ultralytics_resize:
+            model.image = model.image.model_copy(update={"resize": model.ultralytics_resize})
+            model.warnings.append(
+                f"by its ONNX metadata it is a YOLO, so YOLO's preprocessing is assumed ({model.image}) in "
+                f"place of the defaults. State it under {section}, or give it a `task` to keep the defaults"
+            )
     elif not (model.member.task and _judged_on_pictures(store, model.member)):
         model.warnings.append(
             f"it was not judged by a task on pictures, so the default preprocessing is assumed "
-            f"({model.image}). {remedy}"
+            f"({model.image}). If it wants another, state that under {section}"
         )
 
 
