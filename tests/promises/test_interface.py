@@ -17,6 +17,7 @@ from planforge.cli.main import app
 from planforge.oneshot.record import Record
 from planforge.project.schema import ProjectSettings, json_schema
 from planforge.releases import diff
+from planforge.releases.export.formats import FORMATS
 from planforge.resources.fleet import TargetQueueLauncher
 from planforge.resources.gpu import GpuResource
 from planforge.resources.store import FORCE_TAG
@@ -77,6 +78,7 @@ def command_lines():
             yield from (
                 f"command {name} {flag}{' (required)' * parameter.required}" for flag in parameter.opts
             )
+    yield from (f"command export --format {kind}" for kind in FORMATS)
 
 
 def key_lines():
