@@ -2,21 +2,19 @@
 
 import ast
 import inspect
-import os
-import re
 import textwrap
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
 
 from planforge.datasets.settings import DatasetSettings
 from planforge.project.automation import ScheduleSettings, WatchSettings
 from planforge.project.model import Model
+from planforge.project.remote import RemotePlace
 from planforge.project.shipping import Destination, ReleaseSettings
 from planforge.project.tuning import Tuning
-from planforge.runtime.files import expanded
 from planforge.settings import LocalPath, Name, Settings, short_for
 from planforge.targets.settings import Connection
 
@@ -28,23 +26,6 @@ class Target(Destination, Tuning, Connection):
     """A kind of device to build for."""
 
 
-def _remote(value: str, info: ValidationInfo) -> str:
-    """A URL as it is, or a folder as an absolute path."""
-    if not value.isprintable():
-        raise ValueError("this holds a control character; put a path with backslashes in single quotes")
-    if "://" in value and not value.startswith("file://"):
-        if not value.rpartition("://")[2].strip("/"):
-            raise ValueError(f"{value!r} names no place; write it like s3://bucket/folder")
-        return value
-    if re.match(r"[\w.@+-]+:", value.removeprefix("file://")):
-        raise ValueError(f"{value!r} is no URL; write it like s3://bucket/folder, or a folder like ./{value}")
-    home: Path = (info.context or {}).get("folder", Path.cwd())
-    folder = Path(os.path.normpath(home / expanded(value.removeprefix("file://"))))
-    if "store" in info.data and folder.is_relative_to(os.path.normpath(info.data["store"])):
-        raise ValueError(f"{folder} is in the store; name a folder that the other machines reach")
-    return str(folder)
-
-
 class ProjectSettings(Settings, title="Project"):
     """A planforge project. Local paths are relative to this file."""
 
@@ -52,7 +33,7 @@ class ProjectSettings(Settings, title="Project"):
     """The version of this file's format."""
     store: LocalPath = Field(Path(".planforge"), validate_default=True)
     """The folder that holds everything built, and its lineage."""
-    remote: Annotated[str, Field(min_length=1), AfterValidator(_remote)] | None = None
+    remote: RemotePlace | None = Field(None, repr=False)
     """Where the team shares its results, releases and revocations: a folder, or a URL such as s3://team/x."""
     targets: Annotated[dict[Name, Target], Field(min_length=1)] = Field(
         default_factory=lambda: {DEFAULT_TARGET: Target()}
