@@ -11,11 +11,13 @@ from planforge.planning.status import engine_statuses
 from planforge.project.schema import ProjectSettings
 from planforge.project.specs import engine_specs
 from planforge.releases.ledger import Ledger
-from planforge.remote.files import RemoteError, RemoteFiles, shown
+from planforge.remote.credentials import shown
+from planforge.remote.fetcher import HEALING
+from planforge.remote.files import RemoteError, RemoteFiles
 from planforge.remote.layout import DEVICES, RESULTS, pointer
 from planforge.remote.results import RemoteResults
 from planforge.remote.sender import EditedJournalError, Sender
-from planforge.remote.sync import HEALING, not_shared, unshared_entries
+from planforge.remote.unshared import not_shared, unshared_entries, unshared_results
 from planforge.runtime.errors import InputError
 from planforge.runtime.progress import SILENT, Reporter
 from planforge.sources.devices import within_reach
@@ -40,21 +42,28 @@ class Transferred:
 def push(project: ProjectSettings, reporter: Reporter = SILENT) -> Transferred:
     url, planner = _url(project), Planner(project)
     store, problems = planner.store, list[str]()
-    results = [f"the results of {len(store.manifest_ids())} steps, unless they were pushed before"]
+    steps = store.manifest_ids() | _result_ids(planner)
     try:
         sender = Sender(RemoteFiles(url, store, reporter, create=True), store, project.path.parent)
+        notes = ["Nothing had been pushed there before, so this started a new remote."] * sender.files.is_new
         with store.reading():
             sender.files.mark()
             problems += _push_journal(sender, REVOCATIONS)
             problems += _push_journal(sender, LEDGER)
-            sender.steps(store.manifest_ids() | _result_ids(planner))
+            sender.steps(steps)
             sender.point(_respelled(planner))
             sender.point(_devices(sender, planner))
     except RemoteError as error:
-        waiting = unshared_entries(store) + results * bool(store.manifest_ids())
-        raise type(error)(not_shared(error, waiting) if waiting else str(error)) from None
+        raise not_shared(error, unshared_entries(store) + unshared_results(store, url, steps)) from None
     problems += (f"{problem}. Run `planforge verify`." for problem in sender.problems)
-    return Transferred(shown(url), sender.objects, sender.bytes, sender.records, sender.entries, problems, [])
+    notes += (
+        f"{status.spec} has no current engine here to share: {'; '.join(status.reasons)}"
+        for status in engine_statuses(planner)
+        if EngineStep not in status.current
+    )
+    return Transferred(
+        shown(url), sender.objects, sender.bytes, sender.records, sender.entries, problems, notes
+    )
 
 
 def _push_journal(sender: Sender, name: str) -> Iterator[str]:
@@ -91,6 +100,7 @@ def _devices(sender: Sender, planner: Planner) -> Iterator[tuple[str, str]]:
 def pull(project: ProjectSettings, reporter: Reporter = SILENT) -> Transferred:
     url, planner = _url(project), Planner(project)
     store, specs = planner.store, engine_specs(project)
+    store.create()
     remote = RemoteResults(url, store, planner.revocations, reporter, is_strict=True)
     fetcher = remote.fetcher
     fetcher.journal(LEDGER)

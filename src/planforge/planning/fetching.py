@@ -2,24 +2,30 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from planforge.planning.planner import Planner
 from planforge.project.specs import EngineSpec
-from planforge.remote.results import RemoteResults
 from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.progress import Reporter
 from planforge.sources.devices import within_reach
 from planforge.steps.baseline import BaselineStep
 from planforge.steps.core.step import Step, with_ancestors
 
-
-def remote_of(planner: Planner, reporter: Reporter) -> RemoteResults | None:
-    """Nothing is imported or contacted until it is used."""
-    url = planner.project.remote
-    return RemoteResults(url, planner.store, planner.revocations, reporter) if url else None
+if TYPE_CHECKING:
+    from planforge.remote.results import RemoteResults
 
 
-def fetch_devices(planner: Planner, remote: RemoteResults, specs: Iterable[EngineSpec]) -> None:
+def remote_of(planner: Planner, reporter: Reporter) -> "RemoteResults | None":
+    """It is not contacted until it is used."""
+    if not planner.project.remote:
+        return None
+    from planforge.remote.results import RemoteResults  # a project without one is spared the import
+
+    return RemoteResults(planner.project.remote, planner.store, planner.revocations, reporter)
+
+
+def fetch_devices(planner: Planner, remote: "RemoteResults", specs: Iterable[EngineSpec]) -> None:
     """Ask the remote about the devices that this machine could not probe. Call it before planning."""
     remote.connect()
     for target in dict.fromkeys(spec.target for spec in specs):
@@ -38,7 +44,7 @@ def plannable_steps(planner: Planner, specs: Iterable[EngineSpec]) -> list[Step]
     return with_ancestors(*steps)
 
 
-def fetch_results(planner: Planner, remote: RemoteResults, specs: Sequence[EngineSpec]) -> Iterator[Step]:
+def fetch_results(planner: Planner, remote: "RemoteResults", specs: Sequence[EngineSpec]) -> Iterator[Step]:
     """Yields each step as its result arrives."""
     unreached = [spec for spec in specs if planner.devices.outage(spec.target)]
     unvisited = set(plannable_steps(planner, unreached))  # no run will record their latest results

@@ -24,8 +24,9 @@ from planforge.store.journals import LEDGER, Journals, Segment
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
-DAMAGE_NOTES = "remote-damage"
-"""The remote's files that were found damaged. The next push replaces those that this store has."""
+HEALING = (
+    "To replace a file on the remote, delete it there and run `planforge push` on a machine that has it."
+)
 
 
 class Fetcher:
@@ -99,6 +100,7 @@ class Fetcher:
             steps = filter(None, map(self._manifests.get, wanted))
             wanted = {parent for step in steps for parent in step.parents.values()}
         new = [step for each in data if (step := self._manifests[each])]
+        own = {step.id for step in new if self._store.records.path(step.id).exists()}
         self._keep(others := self._read({record for step in new for record in records_of(step)}))
 
         def adopt(record_id: str) -> bool:
@@ -114,8 +116,7 @@ class Fetcher:
                 self._complete[record_id] = bool(is_whole)
             return self._complete[record_id]
 
-        for step in new:
-            adopt(step.id)
+        self.files.notes.shared.add([step.id for step in new if adopt(step.id) and step.id not in own])
         return [step for each in record_ids if adopt(each) and (step := self._manifests[each])]
 
     def fetch_objects(self, digests: Iterable[str]) -> set[str]:
@@ -169,8 +170,7 @@ class Fetcher:
 
     def _damaged(self, folder: str, digest: str) -> None:
         self.problems.append(f"{self._url(folder, digest)} is damaged: it does not have that SHA-256")
-        with suppress(RemoteError), self._writing():
-            self._store.notes(DAMAGE_NOTES).put(digest, folder)
+        self.files.notes.damaged.add([f"{folder}/{digest}"])
 
     def _url(self, folder: str, digest: str) -> str:
         return f"{self.files.url}/{folder}/{digest}"

@@ -1,26 +1,28 @@
 """The remote's files, through fsspec. Each appears whole or not at all, and a dead server is given up."""
 
 import json
-import re
 import secrets
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from multiprocessing import TimeoutError as NoAnswerError
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from posixpath import dirname
+from posixpath import basename, dirname
 from typing import TypeVar
 
+from planforge.remote.credentials import redacted, shown
+from planforge.remote.notes import RemoteNotes
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.files import TEMPORARY_PREFIX, replacing
 from planforge.runtime.progress import SILENT, Reporter
 from planforge.store.store import Store
-from planforge.store.urls import open_url
+from planforge.store.urls import FileSystem, open_url
 
 FORMAT = 1
 PATIENCE_SECONDS = 8.0
 """How long the remote has to answer a small request. A transfer may take any time while it does."""
+_PING_SECONDS = 4.0
 _OPENING_SECONDS = 20.0  # most of it goes on imports
 _MARKER = "remote.json"
 _THREADS = 8
@@ -37,28 +39,26 @@ class RemoteSettingError(RemoteError, InputError):
     """`remote` names something that cannot be a remote."""
 
 
-def shown(text: str) -> str:
-    """Without the passwords and tokens that its URLs may hold."""
-    return re.sub(r"://(?:[^/\s]*@)?([^?\s]*)(?:\?\S*)?", r"://\1", text)
-
-
 class RemoteFiles:
     """Names are relative to the remote. Only with `create` may it be a folder that does not exist yet."""
 
     def __init__(self, url: str, store: Store, reporter: Reporter = SILENT, create: bool = False) -> None:
-        self.url, self._reporter = shown(url), reporter
+        self.url, self._full_url, self._reporter = shown(url), url, reporter
+        self.notes = RemoteNotes(store, self.url)
         self._files, root = self._promptly(partial(open_url, url), _OPENING_SECONDS)
         self._root = str(root).rstrip("/")
         self._is_local = bool(getattr(self._files, "local_file", False))
-        self._has_buckets = bool(self._files.async_impl)
+        self._is_web = bool(self._files.async_impl)
+        """Buckets and HTTP. Others, such as FTP, have one connection, which threads cannot share."""
         marker = self._promptly(partial(self._read, _MARKER), PATIENCE_SECONDS)
-        self._is_marked = marker is not None
-        self._store, self._seen = store, store.notes("remote")
-        if marker is not None:
-            self._require_known_format(marker)
-            self._remember()
-        else:
+        self.is_new = marker is None
+        """Whether nothing has been pushed there yet."""
+        if marker is None:
             self._require_new(create)
+        else:
+            self._require_known_format(marker)
+            self._require_listable()
+            self.notes.visited.add([self.url])
 
     def listing(self, folder: str) -> dict[str, int]:
         """The sizes of the files under a folder, by their names within it. Those names may be anything."""
@@ -87,15 +87,15 @@ class RemoteFiles:
 
     def mark(self) -> None:
         """Make the place a remote, if it is not one yet."""
-        if not self._is_marked:
+        if self.is_new:
             marker = json.dumps({"format": FORMAT}).encode()
             self._each([partial(self._write, _MARKER, marker)], verb="written")
-            self._is_marked = True
-            self._remember()
+            self.is_new = False
+            self.notes.visited.add([self.url])
 
     def _list(self, folder: str) -> dict[str, int]:
         start = f"{self._root}/{folder}/"
-        strictly = {} if self._has_buckets else {"on_error": "raise"}  # or an unreadable folder is empty
+        strictly = {} if self._is_web else {"on_error": "raise"}  # or an unreadable folder is empty
         try:
             found = self._files.find(start[:-1], detail=True, **strictly)
         except FileNotFoundError:
@@ -125,7 +125,7 @@ class RemoteFiles:
 
     @contextmanager
     def _replacing(self, path: str) -> Iterator[str]:
-        if self._has_buckets:  # an upload shows only once it is complete
+        if self._is_web:  # an upload shows only once it is complete
             yield path
         elif self._is_local:
             with replacing(Path(path)) as temporary:
@@ -142,16 +142,27 @@ class RemoteFiles:
         if not calls:
             return []
         answers: list[Value] = []
-        with self._explained(verb), ThreadPool(min(_THREADS, len(calls))) as pool:
+        threads = min(_THREADS, len(calls)) if self._is_local or self._is_web else 1
+        with self._explained(verb), ThreadPool(threads) as pool:
             coming = pool.imap(lambda call: call(), calls)
             while len(answers) < len(calls):
                 try:
-                    answers.append(coming.next(PATIENCE_SECONDS / 2))
+                    answers.append(coming.next(_PING_SECONDS))
                 except NoAnswerError:
-                    self._promptly(partial(self._read, _MARKER), PATIENCE_SECONDS)
+                    self._promptly(self._ping, PATIENCE_SECONDS)
                 if task:
                     self._reporter.progress(task, len(answers), len(calls))
         return answers
+
+    def _ping(self) -> None:
+        with suppress(FileNotFoundError):
+            self._spare.cat_file(f"{self._root}/{_MARKER}")
+
+    @cached_property
+    def _spare(self) -> FileSystem:
+        """Connections of its own, since one large transfer may take up all of the others."""
+        files = self._files
+        return type(files)(*files.storage_args, **files.storage_options, skip_instance_cache=True)
 
     def _promptly(self, call: Callable[[], Value], seconds: float) -> Value:
         with self._explained("read"), ThreadPool(1) as pool:
@@ -170,9 +181,9 @@ class RemoteFiles:
         except RemoteError:
             raise
         except InputError as error:
-            raise RemoteSettingError(shown(str(error))) from None
+            raise RemoteSettingError(redacted(str(error), self._full_url)) from None
         except Exception as error:  # each of fsspec's file systems has errors of its own
-            why = shown(str(error)).rstrip(".") or type(error).__name__
+            why = redacted(str(error), self._full_url).rstrip(".") or type(error).__name__
             raise RemoteError(
                 f"The remote {self.url} cannot be {verb} ({why}). Check `remote:`, your credentials and "
                 "your rights there."
@@ -188,22 +199,31 @@ class RemoteFiles:
                 "Upgrade planforge, or set `remote:` to another place."
             )
 
+    def _require_listable(self) -> None:
+        """A web server that lists no folders would seem to have no revocations."""
+
+        def names() -> set[str]:
+            with suppress(FileNotFoundError):
+                return set(map(basename, self._files.ls(self._root, detail=False)))
+            return set()
+
+        if _MARKER not in self._each([names], verb="listed")[0]:
+            raise RemoteError(
+                f"The remote {self.url} does not list its files. Turn on its server's folder listings, or "
+                "set `remote:` to another place."
+            )
+
     def _require_new(self, create: bool) -> None:
         """A mistyped name or a share that is not mounted must not pass for a remote with no revocations."""
-        top = self._root.partition("/")[0] if self._has_buckets else self._root
-        places = (top, f"{self._root}/format.json")
+        has_buckets = self._is_web and "://" not in self._root
+        places = (self._root.partition("/")[0] if has_buckets else self._root, f"{self._root}/format.json")
         exists, is_store = self._each([partial(self._files.exists, place) for place in places])
         if is_store:
             raise RemoteSettingError(f"{self.url} is a store. Set `remote:` to a folder of its own.")
-        if self._has_buckets and not exists:
+        if has_buckets and not exists:
             raise RemoteSettingError(f"The remote {self.url} has no bucket. Create it, or correct `remote:`.")
-        if not create and (not exists or self._seen.get("url") == self.url):
+        if not create and (not exists or self.url in self.notes.visited.read()):
             raise RemoteError(
                 f"The remote {self.url} {'has been emptied' if exists else 'does not exist'}. Mount it or "
                 "correct `remote:`. To start a new one there, run `planforge push`."
             )
-
-    def _remember(self) -> None:
-        if self._store.exists and self._seen.get("url") != self.url:
-            with suppress(OSError):  # a read-only store may push too
-                self._seen.put("url", self.url)

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from planforge.lineage.revocations import Revocations
-from planforge.remote.fetcher import Fetcher
+from planforge.remote.fetcher import HEALING, Fetcher
 from planforge.remote.files import RemoteError, RemoteFiles
 from planforge.remote.layout import DEVICES, ENGINES, RESULTS, engine_subject, pointed_at
 from planforge.runtime.progress import Reporter
@@ -65,6 +65,7 @@ class RemoteResults:
                     self.fetcher.fetch_objects(self._companions(result))
                     self._store.results.put(result.key, result.id)
                     return result
+                self._reporter.log("info", f"the files of {step.slot} could not be had, though it is listed")
             return None
 
         return self._attempt(fetch)
@@ -114,6 +115,6 @@ class RemoteResults:
             )
             return None
         for problem in self.fetcher.problems[self._told :]:
-            self._reporter.log("warning", f"{problem}, so it was not used")
+            self._reporter.log("warning", f"{problem}, so it was not used. {HEALING}")
         self._told = len(self.fetcher.problems)
         return found

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from planforge.remote.fetcher import DAMAGE_NOTES
 from planforge.remote.files import RemoteError, RemoteFiles
 from planforge.remote.layout import (
     JOURNALS,
@@ -36,7 +35,6 @@ class Sender:
         self.problems: list[str] = []
         self.objects = self.bytes = self.records = self.entries = 0
         """How much has been sent."""
-        self._damage = store.notes(DAMAGE_NOTES)
 
     def journal(self, name: str, is_thorough: bool = False) -> None:
         """Send the store's new lines, and any segment that the remote has lost.
@@ -75,6 +73,8 @@ class Sender:
             self._objects({digest for step in steps for digest in (step.outputs | step.state).values()})
         self._records({record for step in steps for record in (step.id, *records_of(step))})
         self.point(pair for step in steps for pair in pointers_to(step))
+        if with_objects:
+            self.files.notes.shared.add(step.id for step in steps)
 
     def document(self, value: object) -> str:
         """Send a record that the store has no use for keeping. Returns its digest."""
@@ -141,9 +141,11 @@ class Sender:
         self.records += len(wanted)
 
     def _lacking(self, folder: str, contents: Mapping[str, Path | bytes]) -> set[str]:
-        damaged = {name for name in self._damage.names() if self._damage.get(name) == folder}
+        damaged = self.files.notes.damaged.read()
         sizes = {name: _size(content) for name, content in contents.items()}
-        return self.files.lacking(folder, sizes) | (damaged & contents.keys())
+        return self.files.lacking(folder, sizes) | {
+            name for name in contents if f"{folder}/{name}" in damaged
+        }
 
     def _altered(self, folder: str, digests: Iterable[str]) -> set[str]:
         """A store that has a segment never fetches it again, so it would not otherwise see its damage."""
@@ -152,11 +154,9 @@ class Sender:
         return {digest for digest, actual in zip(digests, hashed, strict=True) if digest != actual}
 
     def _upload(self, folder: str, contents: Mapping[str, Path | bytes]) -> None:
-        if contents:
-            self.files.upload({f"{folder}/{name}": content for name, content in contents.items()})
-        for name in contents.keys() & self._damage.names():
-            with suppress(OSError):
-                self._damage.drop(name)
+        if named := {f"{folder}/{name}": content for name, content in contents.items()}:
+            self.files.upload(named)
+            self.files.notes.damaged.discard(named)
 
     def _lost(self, path: Path) -> None:
         if (problem := f"{path} is missing or damaged, so it was not shared") not in self.problems:
