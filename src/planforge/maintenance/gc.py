@@ -22,6 +22,7 @@ from planforge.releases.live import graphs_to_keep
 from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.files import TEMPORARY_PREFIX, abandoned_partials
 from planforge.steps.core.step import REFERENCE_VARIANT, with_ancestors
+from planforge.steps.engine import EngineStep, timing_cache_lender
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
@@ -128,6 +129,7 @@ def for_building(planner: Planner) -> set[str]:
     """The objects that builds need: those of each result and its ancestors, and timing caches."""
     ancestry, offered = Ancestry(planner.store), planner.store.notes("offered")
     needed = {offered.read(name, str) for name in offered.names()}
+    needed.update(lender.state.get("timing_cache") for lender in _lenders(planner))
     for result in results(planner):
         line = [result]
         with suppress(DamagedRecordError):
@@ -136,6 +138,14 @@ def for_building(planner: Planner) -> set[str]:
             digest for step in line for digest in (*step.outputs.values(), step.state.get("timing_cache"))
         )
     return set(filter(None, needed))
+
+
+def _lenders(planner: Planner) -> Iterator[Manifest]:
+    """Other machines' engines whose timing caches were fetched for builds that are still to come."""
+    for status in engine_statuses(planner):
+        for step in status.due:
+            if isinstance(step, EngineStep) and (lender := timing_cache_lender(planner.store, step.slot)):
+                yield lender
 
 
 def kept_releases(project: ProjectSettings, ledger: Ledger) -> Iterator[str]:

@@ -57,7 +57,7 @@ def verify(planner: Planner, accept_edits: bool = False, reporter: Reporter = SI
     planner.sources.save()
     edited = f"{_RESTORE}, or accept it as it is with `planforge verify --accept-edits`"
     snapshots = [journal.read() for journal in journals]
-    restore = f"{_PULL} if the remote has it; or else {_RESTORE}" if planner.project.remote else _RESTORE
+    restore = _first_from_remote(planner, _RESTORE)
     problems = [
         *_problems(store.objects, objects, needed),
         *_problems(store.records, records, dict.fromkeys(referred | records.keys(), restore)),
@@ -70,6 +70,10 @@ def verify(planner: Planner, accept_edits: bool = False, reporter: Reporter = SI
     ]
     harmless = dict.fromkeys(set(damaged) - needed.keys(), "nothing depends on it")
     return Verified(len(objects), len(records), problems, list(_problems(store.objects, objects, harmless)))
+
+
+def _first_from_remote(planner: Planner, remedy: str) -> str:
+    return f"{_PULL} if the remote has it; or else {remedy}" if planner.project.remote else remedy
 
 
 def _problems(blobs: Blobs, whole: dict[str, bool], remedies: dict[str, str]) -> Iterator[Problem]:
@@ -97,22 +101,21 @@ def _is_whole(path: Path) -> bool:
 def _needed_objects(planner: Planner, ledger: Ledger) -> dict[str, str]:
     """The objects that results and releases need, each with the remedy for its loss."""
     needed = {
-        digest: f"it is part of {result.slot}; {_REBUILD}"
+        digest: f"it is part of {result.slot}; {_first_from_remote(planner, _REBUILD)}"
         for result in results(planner)
         for digest in result.outputs.values()
     }
     # A release that another writer made or deployed may never have been fetched.
     own = {entry.release for entry in ledger.own_entries if entry.event == "release"}
     live = own & {site.live for site in ledger.sites if site.last in ledger.own_entries}
+    remedy = _first_from_remote(planner, f"copy it back from a host, or {_RESTORE}")
     for release_id in kept_releases(planner.project, ledger):
         with suppress(DamagedRecordError):  # reported with the damaged records
             release = ledger.release(release_id)
             # After a rollback, older releases count as kept, though `gc` may rightly have freed them.
             held = (name for name in release.files if release.stored(planner.store, name).exists())
             for name in set(release.files if release_id in live else held) - set(PROVENANCE_FILES):
-                needed[release.files[name]] = (
-                    f"it is {name} of {release}; copy it back from a host, or {_RESTORE}"
-                )
+                needed[release.files[name]] = f"it is {name} of {release}; {remedy}"
     return needed
 
 

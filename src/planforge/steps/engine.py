@@ -167,7 +167,7 @@ class EngineStep(VariantStep):
             return None
         digest = self._cache_of(last) if last else store.notes("offered").read(self.slot.note_name, str)
         if not (digest and store.holds(digest)):
-            lender = store.readable(store.notes("lent").get(self.slot.note_name))
+            lender = timing_cache_lender(store, self.slot)
             lent = self._cache_of(lender) if lender and not context.is_revoked(lender) else None
             digest = lent if lent and store.holds(lent) else digest
         if digest and not store.holds(digest):
@@ -214,3 +214,7 @@ def offer_timing_cache(store: Store, slot: Slot, cache: bytes) -> None:
 def lend_timing_cache(store: Store, slot: Slot, engine: Manifest) -> None:
     """Let an engine with no cache of its own start from that of one which another machine built."""
     store.notes("lent").put(slot.note_name, engine.id)
+
+
+def timing_cache_lender(store: Store, slot: Slot) -> Manifest | None:
+    return store.readable(store.notes("lent").get(slot.note_name))
