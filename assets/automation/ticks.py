@@ -26,6 +26,7 @@ from planforge.reports.stored import table_is_due
 from planforge.resources.internals import location_of, reload_location
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.scheduling.agenda import Agenda, DueDeployment, TargetWork, ask_devices, due_deployments
+from planforge.scheduling.remote import ask_remote
 from planforge.scheduling.retries import ScheduledTask
 from planforge.store.documents import digest_of
 
@@ -35,6 +36,7 @@ Context = TypeVar("Context")
 
 _DEVICE_TIMEOUT = 25  # seconds, of the 60 that Dagster gives a tick
 _MIRROR_SECONDS = 20
+_REMOTE_TIMEOUT = 10
 _REASONS_SHOWN = 10
 _BUILD, _TABLE_TASK = "build", "benchmark_table"
 
@@ -202,10 +204,11 @@ class _Ticks:
         # Dagster records a tick before it runs it, so two ticks cannot both miss each other here.
         if any(map(history.is_ticking, other_launchers)):
             return _Tick([], ["Another tick is under way; a sensor's next one launches what is stale."])
+        unheard = ask_remote(self.project, _REMOTE_TIMEOUT)
         planner = self._planner()
         agenda = Agenda(planner, history, since)
         due = list(run_requests(planner, self.names, agenda))
-        return _Tick(due, agenda.waiting + agenda.left, bool(due or agenda.waiting))
+        return _Tick(due, unheard + agenda.waiting + agenda.left, bool(due or agenda.waiting))
 
     def _planner(self) -> Planner:
         """A new planner for the project file as it is now. Raises if the loaded definitions no longer fit."""
