@@ -20,7 +20,7 @@ from planforge.releases import diff
 from planforge.releases.export.formats import FORMATS
 from planforge.resources.fleet import TargetQueueLauncher
 from planforge.resources.gpu import GpuResource
-from planforge.resources.store import FORCE_TAG
+from planforge.resources.store import FORCE_TAG, OFFLINE_TAG
 from planforge.runtime.messages import Latency, Measurement, Plugin
 from tests.support.projects import planforge as run
 from tests.support.projects import planforge_process
@@ -108,7 +108,7 @@ def dagster_lines():
     for kind in ("job", "schedule", "sensor"):
         yield from (f"dagster {kind} {each.name}" for each in getattr(definitions, f"{kind}s"))
     yield from (f"dagster resource {name}" for name in definitions.resources)
-    yield f"dagster tag {FORCE_TAG}"
+    yield from (f"dagster tag {tag}" for tag in (FORCE_TAG, OFFLINE_TAG))
     # Importing it needs a fleet's DAGSTER_HOME.
     yield f"module {importlib.util.find_spec('planforge.resources.celery').name}"
 

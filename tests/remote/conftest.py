@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from tests.remote.places import FolderPlace, S3Place
 from tests.remote.team import Team
 from tests.support.projects import classifier_project
 from tests.support.s3 import s3, s3_server  # noqa: F401
@@ -32,3 +33,12 @@ def cloud(team, s3):  # noqa: F811
     team.first.content["remote"] = f"{s3.url}/planforge"
     team.first.save()
     return team
+
+
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.needs("weed"))])
+def place(request, team, monkeypatch):
+    """Where `team` has its remote. A test that takes this runs against each kind."""
+    if request.param == "folder":
+        return FolderPlace(team.remote, monkeypatch)
+    request.getfixturevalue("cloud")
+    return S3Place(request.getfixturevalue("s3"), monkeypatch)

@@ -31,7 +31,14 @@ def succeeds(folder, *arguments):
 
 
 def steps_of(folder):
-    return folder.planner().store.manifest_ids()
+    store = folder.planner().store
+    return store.manifest_ids() | set(map(store.results.get, store.results.names()))
+
+
+def made_by(folder, *others):
+    """The kinds of the steps that ran in this store, given all the others that have pushed."""
+    store, theirs = folder.planner().store, set().union(*map(steps_of, others))
+    return {store.manifest(each).slot.kind for each in steps_of(folder) - theirs}
 
 
 def engine_of(folder):

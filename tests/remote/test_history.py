@@ -9,8 +9,10 @@ from planforge.releases.gates import GateError
 from planforge.releases.ledger import Entry
 from planforge.remote.sync import RemoteError, fetch_objects
 from planforge.store import journal, journals
+from tests.promises.test_old_stores import old  # noqa: F401
 from tests.remote.team import (
     ENGINE,
+    Team,
     engine_of,
     ledger_of,
     pull_entries,
@@ -28,7 +30,7 @@ def switch(folder, release_id, host="bench", where="/opt/engines"):
     push_entries(folder)
 
 
-def test_a_release_travels_with_its_lineage_and_its_files_come_when_asked_for(team):
+def test_a_release_travels_with_its_lineage_and_its_files_come_when_asked_for(team, place):
     ship(team.first)
     made, second = release(team.first), team.checkout()
     push_entries(team.first)
@@ -47,7 +49,7 @@ def test_a_release_travels_with_its_lineage_and_its_files_come_when_asked_for(te
     assert succeeds(second, "gc", "--json").json["objects"] == []
 
 
-def test_a_revocation_binds_every_store(team):
+def test_a_revocation_binds_every_store(team, place):
     second = team.checkout()
     succeeds(team.first, "push")
     succeeds(second, "pull")
@@ -89,6 +91,28 @@ def test_sharing_leaves_the_stores_own_journal_as_it_is(team):
     assert (path.read_bytes(), len(ledger_of(team.first).entries)) == (before, 2)
 
 
+def test_a_store_of_format_1_shares_its_history_and_its_journals_stay_as_they_are(old, team, place):  # noqa: F811
+    def journals():
+        return {path.name: path.read_bytes() for path in old.path.glob(".planforge/*.*") if path.is_file()}
+
+    before = journals()
+    assert before.keys() >= {"format.json", "ledger.jsonl", "ledger.seal", "revocations.jsonl"}
+    old.content["remote"] = team.first.content["remote"]
+    old.save()
+    second = Team(old, team.remote).checkout()
+    succeeds(old, "push")
+    succeeds(second, "pull")
+    assert [each.release for each in ledger_of(second).entries] == [
+        each.release for each in ledger_of(old).entries
+    ]
+    assert verdicts(second, old.path / "second") == ["revoked"]
+    revoke(second, "a")
+    push_entries(second)
+    succeeds(old, "pull")
+    succeeds(old, "verify")
+    assert ("a" * 64 in old.planner().revocations.by_digest, journals()) == (True, before)
+
+
 def test_a_deployment_follows_the_one_it_saw_though_its_clock_is_behind(team, monkeypatch):
     second = team.checkout()
     with monkeypatch.context() as ahead:
@@ -116,7 +140,7 @@ def test_another_writers_own_folder_is_not_taken_for_this_ones(team, monkeypatch
     assert places["c"].host.startswith("laptop~")
 
 
-def test_a_store_that_was_deleted_gets_its_history_back(team):
+def test_a_store_that_was_deleted_gets_its_history_back(team, place):
     ship(team.first)
     succeeds(team.first, "push")
     shutil.rmtree(team.first.path / ".planforge")
