@@ -80,3 +80,10 @@ def test_only_classes_that_move_or_go_change_the_interface(ready):
     assert changes(3, ["cat", "dog"]) == ["net: it had 3 classes and has 2"]
     assert changes(["hot_dog", "N/A", "N/A"], ["Hot dog", "N/A", "N/A", "eel"]) == []
     assert changes(["LABEL_0"], ["cat"]) == changes(None, ["cat"]) == []
+
+
+def test_a_model_without_a_task_is_held_to_the_classes_of_its_onnx_file(ready):
+    made = release(ready)
+    members = (replace(made.models["net"], classes=each) for each in (("cat", "dog"), ("dog", "cat")))
+    (change,) = interface_changes(*(replace(made, models={"net": each}) for each in members))
+    assert "classes are renumbered" in change

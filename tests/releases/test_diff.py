@@ -29,7 +29,7 @@ def untouched(folder):
 
 
 def test_what_is_live_has_no_change(twice):
-    assert not only_model(twice)[0].changes
+    assert twice.run("diff", "net", "--json").json["changes"] is False
     assert twice.run("diff", "net").stdout.startswith(
         f"No change: net@{live(twice).resolve().name} is already"
     )
@@ -102,7 +102,9 @@ def test_users_text_stays_text_in_markdown():
     figures = EngineFigures("int8", "int8", "0" * 64, "measured", "mAP", 0.3, None, 2.0)
     faster = EngineFigures("int8", "int8", "1" * 64, "measured", "mAP", 0.31, None, 1.0)
     model = ModelDiff("net", figures, faster, [odd], 3, [ChangedPrediction(odd, [odd], [])], [])
-    text = as_markdown(Diff("net@1", "orin", None, [ReleaseDiff("net@0", ["here"], [], [model])], [odd]))
+    text = as_markdown(
+        Diff("net@1", "orin", None, [ReleaseDiff("net@0", ["here"], [], [model])], [odd], True)
+    )
     page = MarkdownIt("gfm-like", {"linkify": False}).render(text)
     assert [tag for tag in ("<img", "<a ", "<h1") if tag in page] == []
     assert page.count("<code>a|b` &lt;img src=x&gt; @all") == 4

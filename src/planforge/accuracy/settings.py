@@ -116,7 +116,7 @@ class AccuracySettings(Gates):
     fallback: Annotated[Literal["auto", "none"], AnyCase] = "auto"
     """`auto` moves layers to a higher precision until the budget is met."""
     headroom_db: Annotated[float, Field(ge=0, le=100)] | None = None
-    """How far inside the budget `fallback: auto` aims. Default: 1, more on few samples, 3 with a task."""
+    """How far inside the budget `fallback: auto` aims. Default: 1, more on few samples or with a task."""
 
     @field_validator(*TASK_GATES, mode="wrap")
     @classmethod

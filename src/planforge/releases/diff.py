@@ -90,10 +90,8 @@ class Diff:
     """Why it would not be released."""
     against: list[ReleaseDiff]
     notes: list[str]
-
-    @property
-    def changes(self) -> bool:
-        return any(each.live != self.built for each in self.against)
+    changes: bool
+    """Whether any place has something else."""
 
 
 def diff(planner: Planner, name: str, target: str, watcher: Watcher) -> Diff:
@@ -113,7 +111,7 @@ def diff(planner: Planner, name: str, target: str, watcher: Watcher) -> Diff:
     for place, release in live.items():
         places[release.id if release else None].append(place)
     against = [_against(planner, live[each[0]], built, each) for each in places.values()]
-    return Diff(str(built), target, refusal, against, notes)
+    return Diff(str(built), target, refusal, against, notes, any(each.live != str(built) for each in against))
 
 
 def _live(

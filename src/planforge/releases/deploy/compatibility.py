@@ -56,7 +56,7 @@ def _changes(old: Member, new: Member) -> list[str]:
 
 def _changed_classes(old: Member, new: Member) -> Iterator[str]:
     """Classes that are added at the end change no other's number."""
-    before, after = ((member.task or {}).get("classes") or () for member in (old, new))
+    before, after = (member.classes or (member.task or {}).get("classes") or () for member in (old, new))
     if not (before and after):
         return
     if isinstance(before, int) or isinstance(after, int) or not (are_names(before) and are_names(after)):
