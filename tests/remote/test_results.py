@@ -36,6 +36,7 @@ def test_what_was_pushed_or_pulled_does_not_travel_again(team, place):
     assert first["bytes"] == sum(len(place.read(name)) for name in place.names("objects"))
     assert "started a new remote" in first["notes"][0]
     second = team.checkout()
+    assert "`planforge pull`" in succeeds(second, "status").stdout
     assert succeeds(second, "pull", "--json").json["objects"] > 0
     assert second.states() == {ENGINE: "fresh"}
     assert succeeds(team.first, "push").stdout.startswith("Pushed nothing new")

@@ -89,9 +89,10 @@ class Devices:
     def require(self, target: str) -> KnownDevice:
         if known := self.last_known(target):
             return known
+        remedy = "`planforge pull` or `planforge build`" if self._project.remote else "`planforge build`"
         raise NeverReachedError(
             self.outage(target)
-            or f"target {target} has not been asked yet with these settings; `planforge build` does that"
+            or f"target {target} has not been asked yet with these settings; {remedy} does that"
         )
 
     def outage(self, target: str) -> str | None:
