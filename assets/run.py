@@ -1,6 +1,6 @@
 """What an asset's or a check's op works with: its project's resources, and making steps with them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -17,6 +17,7 @@ from planforge.resources.gpu import GpuResource
 from planforge.resources.internals import refresh_provenance
 from planforge.resources.store import Context, StoreResource
 from planforge.runtime.errors import PlanforgeError
+from planforge.sources.urls.uses import Use
 from planforge.steps.core.step import DEVICE, AssetKey, Step, with_ancestors
 from planforge.store.manifest import Manifest
 from planforge.targets.devices import KnownDevice
@@ -47,6 +48,14 @@ class AssetRun:
             if not devices.last_known(target):
                 raise
             return devices.assume(target, str(error), reporter)
+
+    def download(self, uses: Iterable[Use]) -> None:
+        """Update the copies of URLs, once per run. A command has asked them along with the devices."""
+        if not self.gpu.just_asked:
+            downloads, uses = self.planner.sources.downloads, list(uses)
+            downloads.refresh(uses, self.log.reporter)
+            for note in downloads.notes(uses):
+                self.context.log.warning(note)
 
     def source(self, asset: AssetKey, target: str | None = None) -> Shown:
         if asset[0] != "datasets":

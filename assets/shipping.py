@@ -29,6 +29,7 @@ from planforge.releases.sites import Sites
 from planforge.reports.markdown import literal
 from planforge.resources.internals import BACKFILL_TAG, PARTITION_TAG, AssetJob
 from planforge.runtime.errors import PlanforgeError
+from planforge.sources.urls.uses import model_uses
 
 _CHECKS = {
     AUDIT: "The bytes on each host: as deployed, not revoked, and loadable there.",
@@ -164,6 +165,7 @@ def _published(run: AssetRun, name: str, target: str) -> Release:
 
 def _build_what_is_stale(run: AssetRun, settings: ReleaseSettings, target: str) -> None:
     """A variant that fails is passed over, as the release then says."""
+    run.download(model_uses(run.planner.project, settings.models))
     for scope in release_scopes(settings, target):
         run.planner.reassess()
         if all(status.steps and not status.due for status in engine_statuses(run.planner, scope)):

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import dagster as dg
 
-from planforge.assets.display.events import of_device
+from planforge.assets.display.events import Shown, of_device
 from planforge.assets.names import Namespace, partitions
-from planforge.assets.run import asset_op
+from planforge.assets.run import AssetRun, asset_op
 from planforge.project.schema import ProjectSettings
 from planforge.reports.markdown import literal
 from planforge.runtime.errors import InputError
+from planforge.sources.urls.uses import asset_uses
 from planforge.steps.core.step import DEVICE
 
 
@@ -41,7 +42,11 @@ def _upstream(names: Namespace, model: str, path: str) -> dg.AssetKey:
 
 
 def _file(names: Namespace, asset: tuple[str, str], spec: dg.AssetSpec) -> dg.AssetsDefinition:
-    return asset_op(names, names.name(*asset), [spec], lambda run: [run.source(asset)])
+    def observe(run: AssetRun) -> list[Shown]:
+        run.download(asset_uses(run.planner.project, [asset]))
+        return [run.source(asset)]
+
+    return asset_op(names, names.name(*asset), [spec], observe)
 
 
 def _device(project: ProjectSettings, names: Namespace) -> dg.AssetsDefinition:

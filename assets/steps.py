@@ -15,6 +15,7 @@ from planforge.planning.status import EngineStatus, engine_statuses
 from planforge.project.specs import Scope
 from planforge.reports.markdown import literal
 from planforge.runtime.errors import PlanforgeError
+from planforge.sources.urls.uses import model_uses
 from planforge.steps.core.plans import ModelPlan
 from planforge.steps.core.step import DEVICE, Asset, AssetKey, Step
 from planforge.steps.engine import EngineStep
@@ -99,6 +100,7 @@ def _statuses(run: AssetRun, slot: Slot) -> list[EngineStatus]:
 def _step(run: AssetRun, kind: type[Step], slot: Slot, target: str | None) -> Step:
     if target:
         run.device(target)
+    run.download(model_uses(run.planner.project, [slot.model]))
     return run.planner.step(kind, slot._replace(target=target))
 
 

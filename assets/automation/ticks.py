@@ -28,6 +28,7 @@ from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.scheduling.agenda import Agenda, DueDeployment, TargetWork, ask_devices, due_deployments
 from planforge.scheduling.remote import ask_remote
 from planforge.scheduling.retries import ScheduledTask
+from planforge.scheduling.urls import ask_urls
 from planforge.store.documents import digest_of
 
 SCHEDULE, WATCH, FOLLOW_UP = "rebuild", "watch", "follow_up"
@@ -36,7 +37,7 @@ Context = TypeVar("Context")
 
 _DEVICE_TIMEOUT = 25  # seconds, of the 60 that Dagster gives a tick
 _MIRROR_SECONDS = 20
-_REMOTE_TIMEOUT = 10
+_REMOTE_TIMEOUT = _URL_TIMEOUT = 10
 _REASONS_SHOWN = 10
 _BUILD, _TABLE_TASK = "build", "benchmark_table"
 
@@ -51,7 +52,7 @@ def automation_definitions(planner: Planner, names: Namespace, others: dg.Defini
     when = project.schedule or ScheduleSettings(cron="0 6 * * *")
     schedule = dg.ScheduleDefinition(
         names.name(SCHEDULE),
-        description="Asks each device what it is now, and rebuilds what is stale.",
+        description="Asks each device and URL what it has now, and rebuilds what is stale.",
         job_name=names.name(_BUILD),
         cron_schedule=when.cron,
         execution_timezone=when.timezone,
@@ -205,10 +206,11 @@ class _Ticks:
         if any(map(history.is_ticking, other_launchers)):
             return _Tick([], ["Another tick is under way; a sensor's next one launches what is stale."])
         unheard = ask_remote(self.project, _REMOTE_TIMEOUT)
+        urls = ask_urls(load_project(self.project.path), _URL_TIMEOUT)
         planner = self._planner()
         agenda = Agenda(planner, history, since)
-        due = list(run_requests(planner, self.names, agenda))
-        return _Tick(due, unheard + agenda.waiting + agenda.left, bool(due or agenda.waiting))
+        due, waiting = list(run_requests(planner, self.names, agenda)), urls.under_way + agenda.waiting
+        return _Tick(due, unheard + urls.doubts + waiting + agenda.left, bool(due or waiting))
 
     def _planner(self) -> Planner:
         """A new planner for the project file as it is now. Raises if the loaded definitions no longer fit."""

@@ -96,6 +96,7 @@ def of_onnx(planner: Planner, model: str) -> Shown:
     source = planner.sources.model(model)
     metadata = {
         "path": dg.MetadataValue.path(source.files["onnx"].path),
+        **({"url": url} if (url := planner.sources.origins.get(source.files["onnx"].path)) else {}),
         "sha256": source.files["onnx"].sha256,
         **sized(sum(Path(file.path).stat().st_size for file in source.files.values())),
         "opset": source.signature.opset,

@@ -66,6 +66,16 @@ def _dimensions(value: Any) -> Any:
     return re.split(separator, value.strip("() ")) if isinstance(value, str) else value
 
 
+def is_url(value: Any) -> bool:
+    return isinstance(value, str) and "://" in value and bool(re.match(r"\s*(\w+::)*\w[\w+.-]+://", value))
+
+
+def _no_url(value: Any) -> Any:
+    if is_url(value):
+        raise ValueError("only a model and a dataset's files may be URLs; give a path on this machine")
+    return value
+
+
 def _beside_project(path: Path, info: ValidationInfo) -> Path:
     folder: Path = (info.context or {}).get("folder", Path.cwd())
     if "\0" in str(path):
@@ -126,7 +136,7 @@ Least = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
 Size = Annotated[int, Field(gt=0), also_written_as(int | str, _bytes)]
 Dimensions = Annotated[tuple[Count, ...], also_written_as(list[int] | str, _dimensions)]
 LeastDimensions = Annotated[tuple[Least, ...], also_written_as(list[int] | str, _dimensions)]
-LocalPath = Annotated[Path, AfterValidator(_beside_project)]
+LocalPath = Annotated[Path, AfterValidator(_beside_project), BeforeValidator(_no_url)]
 Name = Annotated[str, AfterValidator(_name)]
 DatasetName = Annotated[str, _declared("dataset")]
 ModelName = Annotated[str, _declared("model")]

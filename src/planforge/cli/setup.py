@@ -16,13 +16,13 @@ if TYPE_CHECKING:
 
 
 def init(
-    model: Annotated[Path, typer.Argument(help="The ONNX file.", show_default=False)],
+    model: Annotated[str, typer.Argument(help="The ONNX file, by path or URL.", show_default=False)],
     images: Annotated[
-        Path | None,
+        str | None,
         typer.Option(help="Pictures, arrays, sentences or a data.yaml to use. They add an INT8 variant."),
     ] = None,
     labels: Annotated[
-        Path | None,
+        str | None,
         typer.Option(help="COCO JSON, a data.yaml, a CoNLL file, or a folder of YOLO files or masks."),
     ] = None,
     project: ProjectPath = None,

@@ -53,7 +53,8 @@ def gc(
     if as_json:
         print_json({"dry_run": dry_run, **vars(found)})
     else:
-        leftovers = f" and {len(found.leftovers)} leftovers" if found.leftovers else ""
+        others = {"leftovers": found.leftovers, "downloads": found.downloads}
+        leftovers = "".join(f" and {len(paths)} {kind}" for kind, paths in others.items() if paths)
         verb = "Would free" if dry_run else "Freed"
         say(
             f"{verb} {size(found.bytes)} in {len(found.objects)} objects{leftovers}. "

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from planforge.settings import AnyCase, Count, LocalPath, OneOrMore, Settings
+from planforge.locations import PathOrUrl
+from planforge.settings import AnyCase, Count, OneOrMore, Settings
 
 _SPELLINGS = {"grey": "gray", "center_crop": "crop", "centre_crop": "crop"}
 
@@ -23,19 +24,19 @@ _Fraction = Annotated[float, Field(ge=0, le=1)]
 class DatasetSettings(Settings):
     """Samples to calibrate or validate on: images, .npy files, .npz files keyed by input name, or text."""
 
-    path: LocalPath | Annotated[dict[str, LocalPath], Field(min_length=1)]
-    """A folder, a list file or a data.yaml. Or a folder or list per input, paired by file stem."""
+    path: PathOrUrl | Annotated[dict[str, PathOrUrl], Field(min_length=1)]
+    """A folder, a list file or a data.yaml, by path or URL. Or a folder or list per input, paired by stem."""
     samples: Count = 500
     """The most samples to use. They are spread evenly across the whole dataset."""
     share: tuple[_Fraction, _Fraction] | None = None
     """A part of the samples, picked by a hash of each name: [0, 0.2] and [0.2, 1] have none in common."""
     classes: tuple[str, ...] | None = None
     """The class folders in the order of the model's outputs. The default is all of them, sorted by name."""
-    labels: LocalPath | None = None
+    labels: PathOrUrl | None = None
     """A COCO JSON file, or a folder with a YOLO .txt file or a mask for each picture."""
     split: str = "val"
     """The split to use, if `path` is an Ultralytics data.yaml."""
-    tokenizer: LocalPath | None = None
+    tokenizer: PathOrUrl | None = None
     """A tokenizer.json, or its folder. `path` then has a sentence on each line, or is a CoNLL file."""
 
     @property

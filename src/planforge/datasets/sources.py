@@ -14,7 +14,7 @@ from planforge.runtime.errors import InputError
 _SUFFIXES = tuple(BY_SUFFIX)
 _OTHER_SUFFIXES = _SUFFIXES[len(PICTURES.suffixes) :]
 _EXPECTED = f"pictures ({', '.join(PICTURES.suffixes)}), {' or '.join(_OTHER_SUFFIXES)} files"
-_CLUTTER = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
+CLUTTER = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
 _LINE_WITH_CLASS = re.compile(r'(.+?)[\s,;]+"?([0-9]{1,9})(?:\.0+)?"?')
 _LARGEST_LIST = 1 << 30
 
@@ -83,14 +83,14 @@ def read_source(path: Path) -> SampleSource:
     return source
 
 
-def _is_sample(name: str) -> bool:
+def is_sample(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
 def _find(path: Path) -> SampleSource:
     if path.is_dir():
         return _walk(path)
-    if _is_sample(path.name) and path.is_file():
+    if is_sample(path.name) and path.is_file():
         return SampleSource(path, {path.name: str(path)})
     return _read_list(path)
 
@@ -109,23 +109,31 @@ def _walk(root: Path) -> SampleSource:
         visited.add((status.st_dev, status.st_ino))
         folders.add(prefix.partition("/")[0])
         with os.scandir(folder) as found:
-            entries = [entry for entry in found if not entry.name.startswith(_CLUTTER)]
+            entries = [entry for entry in found if not entry.name.startswith(CLUTTER)]
         # On a link that points at itself, os.path's tests return False where DirEntry's raise.
         for entry in sorted(entries, key=lambda entry: entry.name):
             if entry.is_dir(follow_symlinks=False):
                 pending.appendleft((f"{prefix}{entry.name}/", entry.path))
             elif entry.is_symlink() and os.path.isdir(entry.path):  # noqa: PTH112
                 pending.append((f"{prefix}{entry.name}/", entry.path))
-            elif _is_sample(entry.name) and (entry.is_file(follow_symlinks=False) or os.path.isfile(entry)):  # noqa: PTH113
+            elif is_sample(entry.name) and (entry.is_file(follow_symlinks=False) or os.path.isfile(entry)):  # noqa: PTH113
                 files[prefix + entry.name] = entry.path
     files = {name: file for name, file in files.items() if not format_of(name).sidecar} or files
     return SampleSource(root, files, frozenset(folders - {""}))
 
 
-def _read_list(path: Path) -> SampleSource:
-    folder = str(path.parent)
+def listed_files(path: Path) -> list[str]:
+    """The paths in a list file, as it gives them."""
+    return [file for file, _ in _entries(path)]
+
+
+def _entries(path: Path) -> list[tuple[str, str | None]]:
     lines = [line.strip().rstrip(",; \t") for line in _text_of(path).splitlines()]
-    entries = [_entry(line, f"{path}, line {at}") for at, line in enumerate(lines, 1) if line[:1] not in "#"]
+    return [_entry(line, f"{path}, line {at}") for at, line in enumerate(lines, 1) if line[:1] not in "#"]
+
+
+def _read_list(path: Path) -> SampleSource:
+    folder, entries = str(path.parent), _entries(path)
     found = {os.path.normpath(os.path.join(folder, file)): number for file, number in entries}  # noqa: PTH118
     if not found:
         return SampleSource(path, {})
@@ -153,7 +161,7 @@ def _entry(line: str, place: str) -> tuple[str, str | None]:
     """A line's file, and the class index that may follow it."""
     match = _LINE_WITH_CLASS.fullmatch(line)
     file = (match[1] if match else line).strip("\"'").replace("\\", "/")
-    if not _is_sample(file):
+    if not is_sample(file):
         raise InputError(
             f"{place}: {line[:80]!r} is not a sample; list {_EXPECTED}, one per line. "
             "If the file holds sentences, give the dataset a `tokenizer`"

@@ -1,11 +1,12 @@
 """Walking from a step back to what it was made from. Only records are read, never the files themselves."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple
 
+from planforge.sources.files import ORIGINS
 from planforge.steps.core.records import libraries_of
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
@@ -28,6 +29,8 @@ class SourceFile:
 
     title: str
     sha256: str
+    origin: str | None = None
+    """The URL that it was downloaded from."""
 
 
 class DatasetFiles(NamedTuple):
@@ -53,9 +56,14 @@ class Ancestry:
 
     def sources(self, step: Manifest) -> Iterator[SourceFile]:
         """The user's files, samples and labels that the step read itself, not through its parents."""
-        yield from files_of(step)
+        yield from self.files(step)
         for role in step.datasets:
             yield from chain(*self.dataset(step, role))
+
+    def files(self, step: Manifest) -> Iterator[SourceFile]:
+        """`files_of`, with their origins."""
+        origins = self.store.records.get(step.details[ORIGINS]) if ORIGINS in step.details else {}
+        return (replace(file, origin=origins.get(file.sha256)) for file in files_of(step))
 
     def dataset(self, step: Manifest, role: str) -> DatasetFiles:
         place = (step.datasets[role], role)
@@ -66,13 +74,18 @@ class Ancestry:
 
 def _dataset_files(listing: dict[str, Any], role: str) -> DatasetFiles:
     dataset, what = listing["dataset"], "benchmark" if role == "samples" else role
+    origins = listing.get(ORIGINS, {})
+
+    def file(title: str, digest: str) -> SourceFile:
+        return SourceFile(title, digest, origins.get(digest))
+
     samples = [
-        SourceFile(f"{what} sample {'/'.join(filter(None, (dataset, port, sample_title(sample))))}", digest)
+        file(f"{what} sample {'/'.join(filter(None, (dataset, port, sample_title(sample))))}", digest)
         for sample in listing["samples"]
         for port, digest in sample["files"].items()
     ]
     labels = [  # A file for all samples has a slash before its name. Any other has its sample's name.
-        SourceFile(f"{what} labels " + (name[1:] if name[0] == "/" else f"of {dataset}/{name}"), digest)
+        file(f"{what} labels " + (name[1:] if name[0] == "/" else f"of {dataset}/{name}"), digest)
         for name, digest in listing.get("labels", {}).items()
     ]
     return DatasetFiles(samples, labels)

@@ -39,6 +39,7 @@ class Lineage(TypedDict, total=False):
     precision: str
     onnx: str
     external_data: dict[str, str]
+    origins: dict[str, str]
     plugins: list[dict[str, Any]]
     calibration: CalibrationLineage | None
     preprocessing: dict[str, Any] | None
@@ -67,7 +68,8 @@ def summarise(ancestry: Ancestry, engine: Manifest, judged: Iterable[Manifest]) 
     steps: dict[str, Manifest] = {step.slot.kind: step for step in (*line, *judged)}
     graph = ancestry.manifest(graph_id(engine))
     accuracy, benchmark = steps.get(AccuracyStep.kind), steps.get(BenchmarkStep.kind)
-    files, config = steps[PrepareStep.kind].files, EngineConfig.of(engine)
+    prepared = steps[PrepareStep.kind]
+    files, config = prepared.files, EngineConfig.of(engine)
     settings = {name: value for name, value in graph.settings.items() if name != "device"}
     return {
         "engine": engine.outputs["engine"],
@@ -77,6 +79,7 @@ def summarise(ancestry: Ancestry, engine: Manifest, judged: Iterable[Manifest]) 
         "precision": EngineFacts.of(engine).precision,
         "onnx": files["onnx"],
         "external_data": {role.partition(":")[2]: digest for role, digest in files.items() if role != "onnx"},
+        "origins": {file.sha256: file.origin for file in ancestry.files(prepared) if file.origin},
         "plugins": keyed(config.libraries),
         "calibration": _calibration(ancestry.store, steps, graph),
         "preprocessing": preprocessing(ancestry.store, accuracy) if accuracy else None,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from planforge.datasets.sources import counted
-from planforge.lineage.ancestry import Ancestry, files_of, products
+from planforge.lineage.ancestry import Ancestry, SourceFile, files_of, products
 from planforge.steps.registry import STEPS
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.manifest import Manifest
@@ -22,6 +22,12 @@ class Node:
     """The digest of the file, or of the step's main output."""
     manifest: str | None = None
     children: list["Node"] = field(default_factory=list)
+    origin: str | None = None
+    """The URL that a file was downloaded from."""
+
+    @classmethod
+    def of_file(cls, kind: str, file: SourceFile) -> "Node":
+        return cls(kind, _titled(file), file.sha256, origin=file.origin)
 
     @classmethod
     def of(cls, step: Manifest, children: Iterable["Node"]) -> "Node":
@@ -75,21 +81,32 @@ class LineageGraph:
             self._children[parent].append(step)
         for role, digest in products(step).items():
             (self._readers if role == "timing_cache_read" else self._makers)[digest].append(step)
-        for source in files_of(step):
-            self.titles[source.sha256] = source.title
+        for source in self._files(step):
+            self._name(source)
             self._readers[source.sha256].append(step)
         for role, listing in step.datasets.items():
             is_new = listing not in self._readers
             self._readers[listing].append(step)
             for file in chain(*self.ancestry.dataset(step, role)) if is_new else ():
-                self.titles[file.sha256] = file.title
+                self._name(file)
                 self._listings[file.sha256].add(listing)
+
+    def _name(self, file: SourceFile) -> None:
+        if file.origin or file.sha256 not in self.titles:
+            self.titles[file.sha256] = _titled(file)
+
+    def _files(self, step: Manifest) -> Iterator[SourceFile]:
+        try:
+            return self.ancestry.files(step)
+        except DamagedRecordError as error:  # only their origins are lost
+            self.problems.add(str(error))
+            return files_of(step)
 
     def _up(self, step: Manifest, seen: set[str]) -> Node:
         if step.id in seen:
             return Node.of(step, ())
         seen.add(step.id)
-        children = [Node("file", source.title, source.sha256) for source in files_of(step)]
+        children = [Node.of_file("file", source) for source in self._files(step)]
         try:
             children += [node for role in step.datasets for node in self._dataset(step, role)]
             children += [self._up(parent, seen) for parent in _by_age(self.ancestry.parents(step).values())]
@@ -99,7 +116,7 @@ class LineageGraph:
 
     def _dataset(self, step: Manifest, role: str) -> Iterator[Node]:
         for what, files in zip(("data", "labels"), self.ancestry.dataset(step, role), strict=True):
-            if children := [Node("sample", each.title, each.sha256) for each in files]:
+            if children := [Node.of_file("sample", each) for each in files]:
                 yield Node("dataset", f"{role} {what}, {counted(len(files), 'files')}", children=children)
 
     def _down(self, steps: Iterable[Manifest], seen: set[str]) -> list[Node]:
@@ -109,6 +126,10 @@ class LineageGraph:
                 seen.add(step.id)
                 nodes.append(Node.of(step, self._down(self._children[step.id], seen)))
         return nodes
+
+
+def _titled(file: SourceFile) -> str:
+    return f"{file.title}, from {file.origin}" if file.origin else file.title
 
 
 def _by_age(steps: Iterable[Manifest]) -> list[Manifest]:

@@ -7,11 +7,12 @@ kill only leaves more to free.
 
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from planforge.lineage.ancestry import Ancestry
+from planforge.maintenance.downloads import unneeded_downloads
 from planforge.planning.planner import Planner
 from planforge.planning.status import EngineStatus, engine_statuses
 from planforge.project.loader import load_project
@@ -40,22 +41,25 @@ class Collected:
     kept_objects: int
     kept_bytes: int
     notes: list[str] = field(default_factory=list)
+    downloads: list[str] = field(default_factory=list)
+    """Copies of URLs that the project no longer names, and downloads that were cut short."""
 
 
 def collect(project: ProjectSettings, dry_run: bool = False) -> Collected:
     store = Store(project.store)
     if not store.exists:
         return Collected([], [], 0, 0, 0)
-    with store.alone() if store.is_writable else store.reading():
+    with store.alone() if store.is_writable else store.reading(), ExitStack() as held:
         planner = Planner(load_project(project.path))  # it may have changed during the wait for the lock
         needed = for_building(planner) | _for_releases(planner)
         sizes = {digest: _size(store.objects.path(digest)) for digest in store.objects.digests()}
         unneeded, leftovers = sorted(sizes.keys() - needed), sorted(set(_leftovers(store)))
+        downloads = held.enter_context(unneeded_downloads(planner))
         freed = sum(map(sizes.__getitem__, unneeded))
         found = Collected(
             unneeded,
             list(map(str, leftovers)),
-            freed + sum(map(_size, leftovers)),
+            freed + sum(map(_size, (*leftovers, *downloads))),
             len(sizes) - len(unneeded),
             sum(sizes.values()) - freed,
             [
@@ -63,8 +67,9 @@ def collect(project: ProjectSettings, dry_run: bool = False) -> Collected:
                 f"one of them: {status.reasons[0]}"
                 for status in unplanned(planner)[:1]
             ],
+            list(map(str, downloads)),
         )
-        for path in () if dry_run else (*map(store.objects.path, unneeded), *leftovers):
+        for path in () if dry_run else (*map(store.objects.path, unneeded), *leftovers, *downloads):
             _remove(path)
     return found
 

@@ -46,6 +46,7 @@ class BuildSession(Watcher):
         self._lost: dict[str, Failure] = {}
         specs = engine_specs(project, scope)
         require_within_reach(project, (spec.target for spec in specs))
+        self.planner.download((spec.model for spec in specs), terminal.reporter)
         self.planner.check_sources(specs)
         self.planner.devices.refresh_all((spec.target for spec in specs), terminal.reporter("devices"))
         remote = remote_of(self.planner, terminal.reporter("remote"))

@@ -1,17 +1,20 @@
 """The one planner behind `status`, `build`, the schedule and the sensor: which steps are due."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
 from planforge.lineage.revocations import Revocations
-from planforge.planning.watcher import Failure
+from planforge.planning.watcher import NOBODY, Failure
 from planforge.project.schema import ProjectSettings
 from planforge.project.specs import EngineSpec
 from planforge.runtime.errors import InputError
+from planforge.runtime.progress import Reporter
 from planforge.sources.devices import Devices
 from planforge.sources.files import Sources
+from planforge.sources.urls.downloads import NoCopyError
+from planforge.sources.urls.uses import model_uses
 from planforge.steps.core.plans import ModelPlan
 from planforge.steps.core.records import DeviceConfig
 from planforge.steps.core.step import Step, VariantStep
@@ -80,6 +83,17 @@ class Planner:
         """The steps of one variant on one target. The target must have been probed at least once."""
         return [step.planned() for step in self._check(spec)]
 
+    def download(self, models: Iterable[str], reporter: Callable[[str], Reporter] = NOBODY.reporter) -> None:
+        """Bring the copies of the URLs that these models read up to date. Call it before planning them."""
+        self.sources.downloads.refresh(model_uses(self.project, models), reporter)
+
+    def look_at_urls(self, models: Iterable[str]) -> None:
+        """Only find out which of those copies are behind their sources, which makes engines stale."""
+        self.sources.downloads.look(model_uses(self.project, models))
+
+    def url_notes(self, models: Iterable[str]) -> list[str]:
+        return list(self.sources.downloads.notes(model_uses(self.project, models)))
+
     def check_sources(self, specs: list[EngineSpec]) -> None:
         """Refuse every wrong input of these engines at once, before anything is written."""
         problems: dict[str, str] = {}
@@ -88,6 +102,8 @@ class Planner:
                 self._check(spec)
             except InputError as error:
                 problems.setdefault(str(error), spec.model)
+            except NoCopyError:
+                continue  # each engine's status tells of it
         if problems:
             raise InputError("\n".join(f"{model}: {problem}" for problem, model in problems.items()))
 
@@ -126,8 +142,9 @@ class Planner:
         if place not in self._checked:
             model.engine(spec.variant, spec.target, spec)
             steps = [kind.of(model, spec.variant, spec.target) for kind in VARIANT_STEPS]
-            for step in steps:
-                step.check()
+            with self.sources.downloads.naming_urls():
+                for step in steps:
+                    step.check()
             self._checked[place] = steps
         return self._checked[place]
 

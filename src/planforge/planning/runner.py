@@ -54,7 +54,7 @@ class Runner:
             parents = {role: self.ensure(need) for role, need in step.needs.items()}
             key = step.key(parents)
             try:
-                with _explaining_shortages(self._store.root):
+                with _explaining_shortages(self._store.root), self._planner.sources.downloads.naming_urls():
                     self._results[step.slot] = self._reuse_or_run(step, key, parents, newer_than)
             except Exception as error:
                 self._errors[step.slot] = error

@@ -10,6 +10,8 @@ from planforge.project.specs import EVERYTHING, EngineSpec, Scope, engine_specs
 from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.messages import Measurement
 from planforge.sources.devices import NeverReachedError
+from planforge.sources.urls.downloads import NotDownloadedError
+from planforge.sources.urls.uses import asset_uses
 from planforge.steps.accuracy import AccuracyFacts, AccuracyStep
 from planforge.steps.benchmark import BenchmarkFacts, BenchmarkStep
 from planforge.steps.convert import ConvertStep
@@ -70,15 +72,18 @@ def engine_status(planner: Planner, spec: EngineSpec) -> EngineStatus:
     slot = Slot(EngineStep.kind, spec.model, spec.variant, spec.target)
     try:
         own = tuple(planner.engine_steps(spec))
-    except NeverReachedError as error:
+    except (NeverReachedError, NotDownloadedError) as error:
         last = planner.store.head(slot)
         return EngineStatus(*known, "stale" if last else "missing", [str(error)], last)
     except PlanforgeError as error:
         return EngineStatus(
             *known, "failed", [str(error)], planner.store.head(slot), failure=Failure.of(error)
         )
+    changes = {type(step): _changed_urls(planner, step) for step in own}
     current: dict[type[Step], Manifest] = {
-        type(step): result for step in own if (result := planner.status(step).result)
+        type(step): result
+        for step in own
+        if (result := planner.status(step).result) and not changes[type(step)]
     }
     engine = current.get(EngineStep) or planner.store.head(slot)
     if EngineStep in current and engine and engine.needed != engine.parents.keys():
@@ -86,7 +91,9 @@ def engine_status(planner: Planner, spec: EngineSpec) -> EngineStatus:
     due = [step for step in with_ancestors(*own) if planner.is_due(step)]
     failure = next(filter(None, (planner.status(step).failure for step in due)), None)
     state: State
-    if failure:
+    if changes[EngineStep]:  # whatever failed with the copy may not with the new files
+        state, reasons, failure = "stale" if engine else "missing", changes[EngineStep], None
+    elif failure:
         state, reasons = "failed", [failure.message]
     elif EngineStep in current:
         pending = (step for step in own if type(step) not in current)
@@ -95,10 +102,20 @@ def engine_status(planner: Planner, spec: EngineSpec) -> EngineStatus:
         state = "stale" if engine else "missing"
         reasons = reasons_for(planner, planner.step(EngineStep, spec))
     outage = [known[2]] if known[2] and known[2] not in reasons else []
-    notes = tuple(note for step in own for note in step.notes())
+    notes = (*planner.url_notes([spec.model]), *(note for step in own for note in step.notes()))
     return EngineStatus(*known, state, reasons + outage, engine, own, current, due, failure, notes)
 
 
+def _changed_urls(planner: Planner, step: Step) -> list[str]:
+    """Of what a step is made from, all whose source is known to have left its copy behind."""
+    if not (downloads := planner.sources.downloads).copies:
+        return []
+    assets = (asset for each in with_ancestors(step) for asset in each.source_assets())
+    return downloads.changes(asset_uses(planner.project, assets))
+
+
 def _pending(planner: Planner, step: Step) -> str:
-    why = reasons_for(planner, step) if planner.store.head(step.slot) else []
+    why = _changed_urls(planner, step) or (
+        reasons_for(planner, step) if planner.store.head(step.slot) else []
+    )
     return f"{step.title} is due" + (f": {'; '.join(why)}" if why else "")

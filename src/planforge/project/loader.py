@@ -8,6 +8,7 @@ from typing import Any, get_args, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from planforge.locations import without_credentials
 from planforge.project.document import Document, Location, read_document
 from planforge.project.schema import ANCHOR_PREFIX, DEFAULT_TARGET, ProjectSettings
 from planforge.runtime.errors import InputError
@@ -16,6 +17,7 @@ from planforge.settings import Settings, hint
 
 FILE_NAME = "planforge.yaml"
 PATH_VARIABLE = "PLANFORGE_PROJECT"
+DEFAULT_STORE: Path = ProjectSettings.model_fields["store"].default
 
 
 def project_path(given: Path | str | None = None) -> Path:
@@ -58,7 +60,10 @@ def _validated(content: dict[str, Any], path: Path) -> ProjectSettings:
     declared = {"targets": [DEFAULT_TARGET], "datasets": [], "models": []} | {
         key: list(value) for key, value in content.items() if isinstance(value, dict)
     }
-    return ProjectSettings.model_validate(content, context={**declared, "folder": path.parent, "path": path})
+    store = content.get("store")  # URLs stand for paths in it. If it is wrong, validation says so.
+    store = path.parent / expanded(store if isinstance(store, str | Path) else DEFAULT_STORE)
+    places = {"folder": path.parent, "path": path, "store": store}
+    return ProjectSettings.model_validate(content, context=declared | places)
 
 
 def _problems(error: ValidationError, document: Document) -> Iterator[tuple[int, str]]:
@@ -109,7 +114,7 @@ def _explained(details: ErrorDetails, location: Location) -> str:
 
 
 def _shortened(value: Any) -> str:
-    text = "nothing" if value is None else repr(value)
+    text = "nothing" if value is None else without_credentials(repr(value))
     return text if len(text) <= 60 else text[:57] + "..."
 
 

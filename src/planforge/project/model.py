@@ -17,6 +17,7 @@ from planforge.accuracy.settings import TASK_GATES, AccuracySettings
 from planforge.calibration.cache import Method
 from planforge.datasets.inputs import ImageSize
 from planforge.datasets.settings import ImageSettings
+from planforge.locations import PathOrUrl
 from planforge.precision.formats import WITH_QDQ, Precision, Quantization, named_where
 from planforge.project.tuning import Tuning
 from planforge.settings import (
@@ -280,8 +281,8 @@ AssetPath = Annotated[str, AfterValidator(_asset_path)]
 
 
 class Model(Budget, Shapes):
-    onnx: LocalPath
-    """The model. Its external data lies beside it."""
+    onnx: PathOrUrl
+    """The model, by path or URL. Its external data lies beside it."""
     upstream: Annotated[tuple[AssetPath, ...], OneOrMore] = ()
     """The Dagster assets that the ONNX file comes from, as in `training/detector`."""
     task: Annotated[TaskSettings, short_for("type", TaskSettings)] | None = None

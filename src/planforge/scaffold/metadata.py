@@ -1,6 +1,7 @@
 """What a model's exporter says of it: in the ONNX file's metadata, or in Hugging Face's files beside it."""
 
 import json
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ Value = TypeVar("Value", covariant=True)
 
 METADATA = "the ONNX file's metadata"
 _CONFIG, _PREPROCESSOR = "config.json", "preprocessor_config.json"
+FILES_BESIDE = (_CONFIG, _PREPROCESSOR, "tokenizer.json")
 _ARCHITECTURES = {
     "ForObjectDetection": "detect",
     "ForImageClassification": "classify",
@@ -38,6 +40,11 @@ class Known(Generic[Value]):
         return f"ASSUMED: {self.source}" if self.assumed else f"from {self.source}"
 
 
+def folders_beside(onnx: Path) -> tuple[str, ...]:
+    """A repository on Hugging Face keeps its models in `onnx/`, and their other files above that."""
+    return (".", "..") if onnx.absolute().parent.name == "onnx" else (".",)
+
+
 class ExporterMetadata:
     """What the exporter recorded about a model. Whatever is missing or malformed is None."""
 
@@ -48,10 +55,9 @@ class ExporterMetadata:
         self._config, self._preprocessor = self._json(_CONFIG), self._json(_PREPROCESSOR)
 
     def beside(self, name: str) -> Path | None:
-        """A repository on Hugging Face keeps its models in `onnx/`, and their other files above that."""
         folder = self._onnx.absolute().parent
-        folders = (folder, folder.parent) if folder.name == "onnx" else (folder,)
-        return next((each / name for each in folders if (each / name).is_file()), None)
+        paths = (Path(os.path.normpath(folder / each / name)) for each in folders_beside(self._onnx))
+        return next(filter(Path.is_file, paths), None)
 
     @property
     def task(self) -> Known[str] | None:

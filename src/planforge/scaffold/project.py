@@ -15,6 +15,7 @@ from planforge.runtime.errors import InputError
 from planforge.runtime.files import write_atomically
 from planforge.runtime.progress import SILENT, Reporter
 from planforge.scaffold.draft import ProjectDraft, described
+from planforge.scaffold.given import GivenFiles, PathOrText
 from planforge.scaffold.metadata import Known
 from planforge.scaffold.model import ModelFile
 from planforge.scaffold.preprocessing import Preprocessing, usual_preprocessing
@@ -33,10 +34,25 @@ _OTHER_CAUSES = (
 
 
 def write_project(
-    path: Path, onnx: Path, images: Path | None, labels: Path | None = None, reporter: Reporter = SILENT
+    path: Path,
+    onnx: PathOrText,
+    images: PathOrText | None,
+    labels: PathOrText | None = None,
+    reporter: Reporter = SILENT,
 ) -> ProjectDraft:
+    """Text may be a URL."""
     if path.exists():
         raise InputError(f"{path} already exists. Add the model to it, or name another file with --project.")
+    given = GivenFiles(path.parent, onnx, images, labels)
+    warnings = given.download(reporter)
+    with given.downloads.naming_urls():
+        draft = _drafted(given.onnx, given.images, given.labels, reporter)
+    draft.warnings += warnings
+    write_atomically(path, render(draft, given.written).encode())
+    return draft
+
+
+def _drafted(onnx: Path, images: Path | None, labels: Path | None, reporter: Reporter) -> ProjectDraft:
     model = ModelFile(onnx)
     text = takes_tokens(model.signature) and given_text(
         images, labels, model.exported.beside("tokenizer.json")
@@ -70,7 +86,6 @@ def write_project(
             draft.warnings.append(f"no setting was tried: {problem}")
     if draft.task.asks_for_head:
         draft.warnings.append(draft.task.head_question)
-    write_atomically(path, render(draft, path.parent).encode())
     return draft
 
 

@@ -1,9 +1,8 @@
 """A draft as the text of a project file. Users' text stays text, in values and in comments."""
 
 import math
-import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -23,7 +22,8 @@ _YAML_WORDS = {"null", "true", "false", "yes", "no", "on", "off"}
 _LINE = 100
 
 
-def render(draft: ProjectDraft, folder: Path) -> str:
+def render(draft: ProjectDraft, written: Callable[[Path], str]) -> str:
+    """`written` gives a path as the file is to have it."""
     model, classes = draft.model, draft.task.classes
     stated = model.exported.task
     is_jetson = host.l4t_release() is not None
@@ -35,7 +35,7 @@ def render(draft: ProjectDraft, folder: Path) -> str:
         "comment": _as_comment,
         "name_lines": _name_lines,
         "image": _image,
-        "dataset": lambda settings: _dataset(settings, folder),
+        "dataset": lambda settings: _dataset(settings, written),
     }
     return environment.get_template("planforge.yaml.jinja").render(
         draft=draft,
@@ -46,7 +46,7 @@ def render(draft: ProjectDraft, folder: Path) -> str:
         may_detect=model.picture and (not stated or stated.value == "detect"),
         metric=TASKS[draft.task.name].title if draft.task.name else None,
         name=guesses.name_for(model.onnx),
-        onnx=_from(folder, model.onnx),
+        onnx=written(model.onnx),
         runtime="tensorrt" if find_spec("tensorrt") or is_jetson else "rtx",
         python=is_jetson and not find_spec("tensorrt") and "/usr/bin/python3",
         size=model.size,
@@ -63,9 +63,9 @@ def _image(image: ImageSettings) -> str:
     return "{" + ", ".join(f"{key}: {plain(getattr(image, key))}" for key in keys) + "}"
 
 
-def _dataset(settings: DatasetSettings, folder: Path) -> str:
+def _dataset(settings: DatasetSettings, written: Callable[[Path], str]) -> str:
     paths = {key: value for key, value in settings if isinstance(value, Path)}
-    values = {key: _as_yaml(_from(folder, path)) for key, path in paths.items()} | {
+    values = {key: _as_yaml(written(path)) for key, path in paths.items()} | {
         "split": settings.data_yaml and settings.split,
         "share": settings.share and plain(settings.share),
         "samples": str(settings.samples),
@@ -81,12 +81,6 @@ def _name_lines(names: Iterable[str]) -> Iterator[str]:
             line = ""
         line += f"{name}, "
     yield line.rstrip()
-
-
-def _from(folder: Path, path: Path) -> str:
-    """Relative, so that the project can move, unless the two have nothing in common."""
-    folder, path = folder.resolve(), path.parent.resolve() / path.name
-    return str(path) if os.path.commonpath([folder, path]) == path.anchor else os.path.relpath(path, folder)
 
 
 def _as_yaml(text: str) -> str:

@@ -106,7 +106,8 @@ class Agenda:
             if any(steps for _, steps in visits):
                 steps = with_ancestors(*(step for status, _ in visits for step in status.steps))
                 if changing := self._settling.unsettled(steps):
-                    self.waiting.append(f"{changing} may still be changing")
+                    origin = self._planner.sources.downloads.origin(changing)
+                    self.waiting.append(f"{origin or changing} may still be changing")
                 else:
                     work[ScheduledTask(model, target, _inputs_of(target, steps))] = visits
         return work

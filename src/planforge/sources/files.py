@@ -1,6 +1,6 @@
 """The user's files as they are now: models and datasets, by digest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,6 +19,8 @@ from planforge.graph.signature import Signature
 from planforge.project.schema import ProjectSettings
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Shape
+from planforge.sources.urls.downloads import Downloads
+from planforge.sources.urls.uses import Purpose, dataset_uses, project_uses
 from planforge.store.documents import digest_of, plain, typed
 from planforge.store.hashes import HashedFile
 from planforge.store.store import Store
@@ -27,6 +29,9 @@ Part = Literal["all", "kept", "held_out"]
 Listing = dict[str, Any]
 
 Value = TypeVar("Value")
+
+ORIGINS = "origins"
+"""In a dataset's listing, and among a manifest's details: the URLs of the files that were read, by digest."""
 
 
 @dataclass(frozen=True)
@@ -49,13 +54,17 @@ class Selection:
     label_files: dict[str, HashedFile] = field(default_factory=dict)
     """By their names in `labels`."""
     pool: Pool | None = None
+    origins: Mapping[str, str] = field(default_factory=dict)
+    """The URLs of downloaded files, by path. It may have other files' too."""
 
     @cached_property
     def listing(self) -> Listing:
-        """The record that lineage keeps: each sample's name, class and digests. No key covers its pool."""
+        """The record that lineage keeps: each sample's name, class and digests. No key covers the rest."""
         labels = {name: file.sha256 for name, file in self.label_files.items()}
+        origins = origins_of([*self.files.values(), *self.label_files.values()], self.origins)
         return {
             "dataset": self.dataset,
+            **({ORIGINS: origins} if origins else {}),
             **({"labels": labels} if labels else {}),
             **({"pool": plain(self.pool)} if self.pool else {}),
             "samples": [
@@ -96,7 +105,12 @@ class Selection:
 
     def _with(self, samples: Sequence[Sample], labelled: bool) -> "Selection":
         files = {path: self.files[path] for sample in samples for path in sample.files.values()}
-        return Selection(self.dataset, tuple(samples), files, labelled, pool=self.pool)
+        return Selection(self.dataset, tuple(samples), files, labelled, pool=self.pool, origins=self.origins)
+
+
+def origins_of(files: Iterable[HashedFile], by_path: Mapping[str, str]) -> dict[str, str]:
+    """The URLs of those that were downloaded, by digest."""
+    return {file.sha256: by_path[file.path] for file in files if file.path in by_path} if by_path else {}
 
 
 def contents_digest(listing: Listing) -> str:
@@ -111,7 +125,7 @@ def _contents(sample: dict[str, Any]) -> str:
 
 
 class Sources:
-    """Each file is looked at once, so all steps agree on what it holds. Only `save` writes anything."""
+    """Each file is looked at once, so all steps agree on what it holds. Only `save` and `downloads` write."""
 
     def __init__(self, project: ProjectSettings, store: Store) -> None:
         self._project = project
@@ -120,6 +134,9 @@ class Sources:
         self._models: dict[str, ModelSource] = {}
         self._selections: dict[tuple[Any, ...], Selection] = {}
         self._unsaved: dict[str, Any] = {}
+        self.downloads = Downloads(store, project_uses(project))
+        self.origins: dict[str, str] = {}
+        """The URL of each downloaded file that was looked at, by path."""
 
     def file(self, path: Path | str, what: str) -> HashedFile:
         path = str(path)
@@ -132,17 +149,21 @@ class Sources:
                 raise InputError(
                     f"{what} {path} cannot be read: {error.strerror}; name a readable file"
                 ) from None
+            if origin := self.downloads.origin(path):
+                self.origins[path] = origin
         return self._files[path]
 
     def model(self, name: str) -> ModelSource:
         if name not in self._models:
             path = self._project.models[name].onnx
-            onnx = self.file(path, "the model")
-            signature = self._signature(onnx)
-            weights = {
-                f"weights:{location}": self.file(path.parent / location, "the external data")
-                for location in signature.external_files
-            }
+            self.downloads.require([(path, Purpose("model"))])
+            with self.downloads.naming_urls():
+                onnx = self.file(path, "the model")
+                signature = self._signature(onnx)
+                weights = {
+                    f"weights:{location}": self.file(path.parent / location, "the external data")
+                    for location in signature.external_files
+                }
             self._models[name] = ModelSource(signature, {"onnx": onnx, **weights})
         return self._models[name]
 
@@ -163,7 +184,9 @@ class Sources:
             inputs, batched = (), False
         place = (name, part, labelled, inputs, batched, classes)
         if place not in self._selections:
-            self._selections[place] = self._select(*place)
+            self.downloads.require(dataset_uses(self._project.datasets[name]))
+            with self.downloads.naming_urls():
+                self._selections[place] = self._select(*place)
         return self._selections[place]
 
     def expected_outputs(self, folder: Path, inputs: Selection) -> Selection:
@@ -179,9 +202,8 @@ class Sources:
             for each in inputs.samples
         )
         files = {path: self.file(path, "the expected output") for path in paths.values()}
-        return Selection(
-            f"{inputs.dataset} (expected outputs)", samples, files | inputs.files, pool=inputs.pool
-        )
+        name = f"{inputs.dataset} (expected outputs)"
+        return Selection(name, samples, files | inputs.files, pool=inputs.pool, origins=self.origins)
 
     def has_deep_pictures(self, selection: Selection) -> bool:
         """Whether a few of its samples, spread over it, have more than 8 bits."""
@@ -214,7 +236,7 @@ class Sources:
             samples, pool = list_dataset(name, self._project.datasets[name], self._text_summary)
             what = f"in dataset {name},"
             files = {path: self.file(path, what) for sample in samples for path in sample.files.values()}
-            return Selection(name, samples, files, pool=pool)
+            return Selection(name, samples, files, pool=pool, origins=self.origins)
         whole = self.dataset(name)
         samples = whole.samples
         if inputs:

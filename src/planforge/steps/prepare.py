@@ -1,9 +1,11 @@
 """Checking a model's ONNX graph and folding its constants, once for all targets."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from planforge.sources.files import ORIGINS, origins_of
 from planforge.steps.core.context import StepContext, StepResult
 from planforge.steps.core.records import Facts, StepConfig
 from planforge.steps.core.step import Asset, AssetKey, Step
@@ -41,4 +43,6 @@ class PrepareStep(Step):
     def run(self, context: StepContext) -> StepResult:
         from planforge.steps.run.conversion import prepared
 
-        return prepared(context, Path(self.files["onnx"].path))
+        result = prepared(context, Path(self.files["onnx"].path))
+        origins = origins_of(self.files.values(), self.model.sources.origins)
+        return replace(result, details={ORIGINS: origins}) if origins else result

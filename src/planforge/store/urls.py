@@ -7,12 +7,12 @@ from planforge.runtime.errors import InputError
 FileSystem = Any  # fsspec has no type annotations
 
 
-def open_url(url: str) -> tuple[FileSystem, str]:
+def open_url(url: str, **options: Any) -> tuple[FileSystem, str]:
     """A URL's file system, which remembers no listings, and its path there."""
     try:
         from fsspec import url_to_fs
 
-        files, path = url_to_fs(url, use_listings_cache=False)
+        files, path = url_to_fs(url, use_listings_cache=False, **options)
     except ImportError as error:
         raise InputError(
             f"A package that reads {url} is missing ({error}). planforge's extra `remote` has those for "

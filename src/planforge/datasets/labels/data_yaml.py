@@ -10,6 +10,7 @@ import yaml
 from planforge.datasets.labels.boxes import BoxLabels
 from planforge.datasets.labels.yolo import read_boxes
 from planforge.datasets.sources import read_source
+from planforge.locations import as_cached, beside
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import expanded, read_text
 
@@ -33,7 +34,7 @@ class YoloSplit:
             picture = min(self.pictures.values())
             raise InputError(
                 f"{self.path}: none of the {len(self.pictures)} pictures has labels; "
-                f"those of {picture} belong in {_label_file(picture)}"
+                f"those of {picture} belong in {label_file(picture)}"
             )
         boxes = read_boxes(self.label_files, self.names)
         return BoxLabels(self.path, boxes, self.names, normalised=True, sizes={})
@@ -42,26 +43,27 @@ class YoloSplit:
 def read_data_yaml(path: Path, split: str = "val") -> YoloSplit:
     """Find a split's pictures and label files. None of them is opened."""
     content = _content(path)
-    entries = content.get(split)
-    if entries in _NOTHING:
-        present = ", ".join(name for name in _SPLITS if content.get(name) not in _NOTHING) or "none"
-        raise InputError(f"{path} has no split `{split}` (it has {present}); add it, or set `split`")
     files: set[str] = set()
     folders = []
-    for entry in entries if isinstance(entries, list) else [entries]:
-        source = read_source(_located(path, content.get("path"), entry))
+    for places in _split_places(path, content, split):
+        source = read_source(_located(path, places))
         if lacking := [file for file in source.files.values() if source.listed and not Path(file).is_file()]:
             raise InputError(
                 f"{source.path} lists {lacking[0]}, which does not exist; correct or remove that line"
             )
         files.update(source.files.values())
         if source.path.is_dir():
-            folders.append(Path(_label_file(f"{source.path}/any.jpg")).parent)
+            folders.append(Path(label_file(f"{source.path}/any.jpg")).parent)
     start = os.path.commonprefix(list(files)).rfind("/") + 1  # noqa: RUF071
     pictures = {file[start:]: file for file in sorted(files)}
-    labels = {name: _label_file(file) for name, file in pictures.items()}
+    labels = {name: label_file(file) for name, file in pictures.items()}
     existing = {name: file if Path(file).is_file() else None for name, file in labels.items()}
     return YoloSplit(path, pictures, existing, _names(path, content), tuple(folders))
+
+
+def split_places(path: Path, split: str) -> list[list[Path]]:
+    """For each folder or list of a split, where it may lie: absolute, or relative to the file's folder."""
+    return _split_places(path, _content(path), split)
 
 
 def _content(path: Path) -> dict[str, Any]:
@@ -80,8 +82,17 @@ def _content(path: Path) -> dict[str, Any]:
     return content
 
 
-def _located(path: Path, root: Any, entry: Any) -> Path:
-    """Where a split lies.
+def _split_places(path: Path, content: dict[str, Any], split: str) -> list[list[Path]]:
+    entries = content.get(split)
+    if entries in _NOTHING:
+        present = ", ".join(name for name in _SPLITS if content.get(name) not in _NOTHING) or "none"
+        raise InputError(f"{path} has no split `{split}` (it has {present}); add it, or set `split`")
+    entries = entries if isinstance(entries, list) else [entries]
+    return [_places(path, content.get("path"), entry) for entry in entries]
+
+
+def _places(path: Path, root: Any, entry: Any) -> list[Path]:
+    """Where a split may lie, the likeliest first.
 
     A `path` often starts from Ultralytics' own folder of datasets, or from another machine's root, so the
     file's own folder is tried as well. Roboflow writes `../valid/images` for what lies beside the file.
@@ -91,16 +102,29 @@ def _located(path: Path, root: Any, entry: Any) -> Path:
         raise InputError(
             f"{path}: `path` must be a folder, and a split a folder, a list file or a list of those"
         )
-    folder, entry = path.absolute().parent, entry.replace("\\", "/")
-    bases = (folder / expanded(root.replace("\\", "/")), folder)
-    places = [base / expanded(tail) for base in bases for tail in (entry, entry.removeprefix("../"))]
+    entry, bases = entry.replace("\\", "/"), (expanded(root.replace("\\", "/")), Path())
+    return [base / expanded(tail) for base in bases for tail in (entry, entry.removeprefix("../"))]
+
+
+def _located(path: Path, places: list[Path]) -> Path:
+    """The first that exists. A downloaded file names nothing of this machine's."""
+    if cached := as_cached(path):
+        names = [beside(cached.url.name, place) for place in places]
+        if not (inside := [cached.top / name for name in names if name is not None]):
+            raise InputError(
+                f"{path} names {places[-1]}, which is not on its host or in its bucket; "
+                "give the split's path relative to that file"
+            )
+        places = inside
+    else:
+        places = [path.absolute().parent / place for place in places]
     for place in places:
         if place.exists():
             return place
     raise InputError(f"{path} names {places[0]}, which does not exist; correct `path` or the split")
 
 
-def _label_file(picture: str) -> str:
+def label_file(picture: str) -> str:
     """The last folder called `images` becomes `labels`. Without one, labels lie beside the pictures."""
     return "/labels/".join(picture.rsplit("/images/", 1)).rpartition(".")[0] + ".txt"
 

@@ -15,7 +15,7 @@ from planforge.runtime.errors import InputError
 LabelFormat = Literal["COCO JSON", "YOLO files", "data.yaml", "masks", "CoNLL"]
 
 _IN_FOLDERS: dict[LabelFormat, tuple[str, ...]] = {"YOLO files": (".txt",), "masks": PICTURES.suffixes}
-_NAMES_FILE = "classes.txt"  # as LabelImg and Label Studio write it
+NAMES_FILE = "classes.txt"  # as LabelImg and Label Studio write it
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def find_labels(settings: DatasetSettings, samples: Collection[str]) -> LabelFil
         files = _by_stem(path, suffixes)
         own = {name: file for name in samples if (file := files.get(_stem(name)))}
         if own and (kind == "YOLO files" or path != settings.path):
-            names = [file for file in (path / _NAMES_FILE, path.parent / _NAMES_FILE) if file.is_file()]
+            names = [file for file in (path / NAMES_FILE, path.parent / NAMES_FILE) if file.is_file()]
             unmatched = _unmatched(files, settings) if len(own) < len(files) else ()
             return LabelFiles(kind, path, own, tuple(names[:1]), unmatched=unmatched)
     others = _by_stem(path, (".txt", ".json", ".xml", *PICTURES.suffixes)).values()
@@ -100,7 +100,7 @@ def _by_stem(folder: Path, suffixes: tuple[str, ...]) -> dict[str, str]:
         f"{parent}/{name}"
         for parent, _, names in os.walk(folder)
         for name in names
-        if name.lower().endswith(suffixes) and not name.startswith(".") and name != _NAMES_FILE
+        if name.lower().endswith(suffixes) and not name.startswith(".") and name != NAMES_FILE
     )
     start = len(str(folder)) + 1
     return {_stem(file[start:]): file for file in sorted(found)}

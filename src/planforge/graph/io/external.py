@@ -16,6 +16,15 @@ _MAPPED_BYTES = 1 << 20  # smaller files are read: a mapping holds a descriptor,
 _ALIGNMENT = 4096
 
 
+def locations(model: ir.Model) -> list[str]:
+    """The files that `attach` would read, as the model names them."""
+    tensors: list[object] = [value.const_value for value in initializers(model)]
+    tensors += [attribute.value for node in all_nodes(model) for attribute in node.attributes.values()]
+    return sorted(
+        {os.path.normpath(each.location) for each in tensors if isinstance(each, ir.ExternalTensor)}
+    )
+
+
 def attach(model: ir.Model, path: Path) -> tuple[str, ...]:
     """Check and map the external weights of a model just read from `path`. Returns their files' names."""
     files: dict[str, np.ndarray] = {}

@@ -46,6 +46,11 @@ def read_signature(path: Path) -> Signature:
     return signature_of(*_read(path))
 
 
+def external_files(path: Path) -> list[str]:
+    """The names of a model's files of external data, which need not be there yet."""
+    return external.locations(_deserialised(path))
+
+
 def signature_of(model: ir.Model, external_files: tuple[str, ...] = ()) -> Signature:
     nodes = [node for node in all_nodes(model) if node.op_identifier() not in model.functions]
     names = (f"{node.domain}.{node.op_type}".lstrip(".") for node in nodes if not is_custom(node))
@@ -83,14 +88,18 @@ def to_bytes(model: ir.Model) -> bytes:
     return data
 
 
-def _read(path: Path) -> tuple[ir.Model, tuple[str, ...]]:
+def _deserialised(path: Path) -> ir.Model:
     proto = _parse(path)
     try:
-        model = ir.serde.deserialize_model(proto)
+        return ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError) as error:
         while error.__cause__:
             error = error.__cause__  # type: ignore[assignment]
         raise InputError(f"{path} is not a valid ONNX model: {error}. Export it again.") from error
+
+
+def _read(path: Path) -> tuple[ir.Model, tuple[str, ...]]:
+    model = _deserialised(path)
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     _normalise_interface(model, path)

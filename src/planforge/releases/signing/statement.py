@@ -23,12 +23,11 @@ def statement_for(store: Store, release: Release) -> dict[str, Any]:
     ancestry = Ancestry(store)
     engines = {model: ancestry.manifest(member.engine_manifest) for model, member in release.models.items()}
     lines = {model: ancestry.line(engine) for model, engine in engines.items()}
-    sources = {
-        (f"{model}: {source.title}", source.sha256): None
-        for model, line in lines.items()
-        for step in line
-        for source in ancestry.sources(step)
-    }
+    sources: dict[tuple[str, str], str | None] = {}
+    for model, line in lines.items():
+        for source in (source for step in line for source in ancestry.sources(step)):
+            file = (f"{model}: {source.title}", source.sha256)
+            sources[file] = source.origin or sources.get(file)
     started = min(
         datetime.fromisoformat(step.created) - timedelta(seconds=step.seconds)
         for line in lines.values()
@@ -51,7 +50,7 @@ def statement_for(store: Store, release: Release) -> dict[str, Any]:
                         member.engine: member_lineage(ancestry, member) for member in release.models.values()
                     }
                 },
-                "resolvedDependencies": [_resource(*source) for source in sources],
+                "resolvedDependencies": [_resource(*file, origin) for file, origin in sources.items()],
             },
             "runDetails": {
                 "builder": {"id": _BUILDER, "version": {"planforge": __version__}},
@@ -68,9 +67,13 @@ def statement_for(store: Store, release: Release) -> dict[str, Any]:
     }
 
 
-def _resource(name: str, digest: str) -> dict[str, Any]:
-    # A file name need not be UTF-8, and protobuf accepts nothing else.
-    return {"name": name.encode(errors="backslashreplace").decode(), "digest": {"sha256": digest}}
+def _resource(name: str, digest: str, uri: str | None = None) -> dict[str, Any]:
+    return {"name": _as_utf8(name), "digest": {"sha256": digest}} | ({"uri": _as_utf8(uri)} if uri else {})
+
+
+def _as_utf8(text: str) -> str:
+    """A file name need not be UTF-8, and protobuf accepts nothing else."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _zulu(moment: datetime) -> str:

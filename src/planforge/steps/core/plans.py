@@ -16,7 +16,7 @@ from planforge.project.profiles import model_inputs, resolve_profiles
 from planforge.project.schema import ProjectSettings
 from planforge.project.specs import EngineSpec, engine_spec, shapes_on, targets_of, tuning_on
 from planforge.runtime.decoding.heads import class_names
-from planforge.runtime.errors import InputError
+from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.messages import Device, Profile
 from planforge.sources.devices import Devices
 from planforge.sources.files import Part, Selection, Sources
@@ -161,7 +161,7 @@ class ModelPlan:
     @cached_property
     def _readable(self) -> bool:
         """A model that cannot be read still has a graph of steps. They fail when they are planned."""
-        with suppress(InputError):
+        with suppress(PlanforgeError):
             return bool(self.signature)
         return False
 
