@@ -25,7 +25,7 @@ from planforge.project.loader import load_project
 from planforge.project.specs import EVERYTHING, Scope, engine_specs
 from planforge.releases.catalogue import choose_target, places_of
 from planforge.reports.stored import table_is_due
-from planforge.runtime.errors import PlanforgeError
+from planforge.runtime.errors import InputError, PlanforgeError
 
 if TYPE_CHECKING:
     from planforge.releases.deploy.rollout import Delivery
@@ -48,11 +48,26 @@ class Project:
         self._watcher = watcher or LogWatcher()
 
     def status(
-        self, *, model: Names = None, variant: Names = None, target: Names = None, refresh: bool = False
+        self,
+        *,
+        model: Names = None,
+        variant: Names = None,
+        target: Names = None,
+        refresh: bool = False,
+        offline: bool = False,
     ) -> StatusReport:
-        """Which engines are stale, and why. Only with `refresh` is any device asked."""
+        """Which engines are stale, and why. Only with `refresh` is any device asked, or any URL downloaded.
+
+        URLs are asked whether they have changed, unless `offline`.
+        """
         planner, scope = self._planner(), Scope(*map(_listed, (model, variant, target)))
         specs = engine_specs(planner.project, scope)
+        if refresh and offline:
+            raise InputError("--refresh asks the devices and URLs, and --offline asks none. Give only one.")
+        if refresh:
+            planner.download((spec.model for spec in specs), self._watcher.reporter)
+        elif not offline:
+            planner.look_at_urls(spec.model for spec in specs)
         planner.check_sources(specs)
         if refresh:
             planner.devices.refresh_all(spec.target for spec in specs)

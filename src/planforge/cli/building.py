@@ -16,7 +16,10 @@ def status(
     model: Models = None,
     variant: Variants = None,
     target: Targets = None,
-    refresh: Annotated[bool, typer.Option("--refresh", help="Ask the devices, and wait for them.")] = False,
+    refresh: Annotated[
+        bool, typer.Option("--refresh", help="Ask the devices, and download what changed at URLs.")
+    ] = False,
+    offline: Annotated[bool, typer.Option("--offline", help="Take the copies of URLs for current.")] = False,
     check: Annotated[
         bool, typer.Option("--check", help="Exit 1 if anything is stale, missing or failed.")
     ] = False,
@@ -28,7 +31,7 @@ def status(
     """
     with Terminal() as terminal:
         opened = Project(project, watcher=terminal)
-        report = opened.status(model=model, variant=variant, target=target, refresh=refresh)
+        report = opened.status(model=model, variant=variant, target=target, refresh=refresh, offline=offline)
     if as_json:
         print_engines_as_json(report.engines)
     else:

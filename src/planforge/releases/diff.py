@@ -97,7 +97,8 @@ class Diff:
 def diff(planner: Planner, name: str, target: str, watcher: Watcher) -> Diff:
     require_known(planner.project, name, releases_of(planner.project), "release")
     catch_up_if_possible(planner, watcher.reporter(name))
-    ledger, notes = DraftLedger(planner.store), list[str]()
+    planner.look_at_urls(models := releases_of(planner.project)[name].models)
+    ledger, notes = DraftLedger(planner.store), planner.url_notes(models)
     live = _live(planner, ledger, name, target, watcher, notes)
     try:
         drafted, refusal = draft(planner, ledger, name, target, Runner(planner, watcher)), None

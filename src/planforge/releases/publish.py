@@ -7,7 +7,7 @@ from dataclasses import replace
 from planforge.planning.planner import Planner
 from planforge.planning.runner import Runner
 from planforge.planning.watcher import Watcher
-from planforge.releases.catalogue import places_of
+from planforge.releases.catalogue import places_of, releases_of
 from planforge.releases.deploy.recovery import DraftLedger, recover, recover_if_unknown
 from planforge.releases.draft import draft
 from planforge.releases.gates import require_shippable
@@ -88,6 +88,7 @@ def _gated(
     reporter: Reporter,
     offline: bool,
 ) -> Release:
+    _look_at_urls(planner, name, reporter, offline)
     planner.reassess()  # what was planned before the lock may have been collected
     _learn_what_is_live(planner, ledger, name, target, reporter, offline)
     drafted = draft(planner, ledger, name, target, Runner(planner, _OneReporter(reporter), run))
@@ -96,6 +97,16 @@ def _gated(
     for note in [*drafted.release.warnings, *drafted.notes]:
         reporter.log("warning", note)
     return drafted.release
+
+
+def _look_at_urls(planner: Planner, name: str, reporter: Reporter, offline: bool) -> None:
+    """An engine whose source has changed is as stale as one whose file has."""
+    settings = releases_of(planner.project).get(name)
+    models = settings.models if settings else ()
+    if not offline:
+        planner.look_at_urls(models)
+    for note in planner.url_notes(models):
+        reporter.log("warning", note)
 
 
 def _learn_what_is_live(
