@@ -110,6 +110,7 @@ def pull(project: ProjectSettings, reporter: Reporter = SILENT) -> Transferred:
     for release_id in set(kept_releases(project, ledger)):
         with suppress(DamagedRecordError):  # the fetcher tells of it
             fetcher.fetch_objects(ledger.release(release_id).objects)
+    planner.download(project.models, lambda url: reporter)  # keys are worked out from their bytes
     planner.devices.refresh_all(
         (spec.target for spec in specs if within_reach(project, spec.target)), reporter
     )

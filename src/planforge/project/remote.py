@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ValidationInfo
 
+from planforge.locations import SIGN_IN
 from planforge.runtime.files import expanded
 
 _FORMS = "write a URL like s3://bucket/folder, or a folder like /mnt/team/planforge"
-_SIGN_IN = {"s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY", "hf": "HF_TOKEN"}
 
 
 def _place(value: Any, info: ValidationInfo) -> str:
@@ -30,9 +30,9 @@ def _place(value: Any, info: ValidationInfo) -> str:
 def _url(scheme: str, rest: str) -> str:
     if not rest.strip("/"):
         raise ValueError(f"this names no place; {_FORMS}")
-    if scheme in _SIGN_IN and re.search("[:@]", rest.partition("/")[0]):
+    if scheme in SIGN_IN and re.search("[:@]", rest.partition("/")[0]):
         server = ", and AWS_ENDPOINT_URL for a server of your own" * (scheme == "s3")
-        raise ValueError(f"{scheme}:// takes no credentials or port; set {_SIGN_IN[scheme]}{server}")
+        raise ValueError(f"{scheme}:// takes no credentials or port; set {SIGN_IN[scheme]}{server}")
     if re.match("[^/@]*:[^@]*[/?#].*@", rest):
         raise ValueError(
             "a password with /, ? or # cannot stand in a URL; leave it out, and give it in fsspec's "
