@@ -1,8 +1,8 @@
-"""Writes a small project with a well-used store, which every later version must open.
+"""Writes small projects with well-used stores, which every later version must open.
 
     python -m tests.promises.make_store
 
-Run it once for each new format, and never again for an old one.
+Run it once for each version that stores something new, and never again for an old one.
 """
 
 import os
@@ -12,9 +12,11 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+from planforge import __version__
 from planforge.store.store import FORMAT
 from tests.reports.timings import measurement, tabulate, timed
 from tests.support import models, shipping
+from tests.support.detectors import detector_project
 from tests.support.projects import classifier_project
 
 STORES = Path(__file__).with_name("stores")
@@ -44,15 +46,33 @@ def without_caches(member):
     return None if {"cache", "devices"} & set(Path(member.name).parts) else member
 
 
+def classifier(path):
+    """It shares its store through the folder `remote`, beside it."""
+    project = shipping.shippable(classifier_project(path, variants=["int8"]))
+    project.content["models"]["net"]["validation"] = {"dataset": "photos"}
+    project.content["remote"] = "../remote"
+    project.save()
+    path.with_name("remote").mkdir()
+    assert project.run("push").status == 0
+    use(project)
+    assert project.run("push").status == 0
+
+
+def detector(path):
+    """It is scored on labels, and live."""
+    project = shipping.shippable(detector_project(path))
+    project.build()
+    shipping.ship(project)
+
+
 def main():
     os.environ["LOGNAME"] = "builder"
     with tempfile.TemporaryDirectory() as scratch, mock.patch("socket.gethostname", return_value="bench"):
-        project = shipping.shippable(classifier_project(Path(scratch, "project"), variants=["int8"]))
-        project.content["models"]["net"]["validation"] = {"dataset": "photos"}
-        project.save()
-        use(project)
-        with tarfile.open(STORES / f"format-{FORMAT}.tar.xz", "x:xz") as archive:
-            archive.add(project.path, "project", filter=without_caches)
+        classifier(Path(scratch, "project"))
+        detector(Path(scratch, "detector"))
+        with tarfile.open(STORES / f"format-{FORMAT}-{__version__}.tar.xz", "x:xz") as archive:
+            for name in ("project", "remote", "detector"):
+                archive.add(Path(scratch, name), name, filter=without_caches)
 
 
 if __name__ == "__main__":

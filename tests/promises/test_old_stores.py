@@ -1,5 +1,7 @@
 """Stores that earlier versions wrote open whole. `make_store.py` tells what happened in them."""
 
+import re
+import shutil
 import tarfile
 from datetime import UTC, datetime
 
@@ -13,15 +15,35 @@ from planforge.sources.devices import Devices
 from planforge.store.store import FORMAT
 from planforge.targets.devices import KnownDevice
 from tests.promises.make_store import STORES
+from tests.support.detectors import square_detector
 from tests.support.projects import Folder
+from tests.support.shipping import live
+
+ARCHIVES = sorted(path.name for path in STORES.iterdir())
+SINCE_0_2 = [name for name in ARCHIVES if name != "format-1.tar.xz"]  # with a remote and a detector
 
 
-@pytest.fixture(params=range(1, FORMAT + 1), ids="format-{}".format)
-def old(request, tmp_path):
-    with tarfile.open(STORES / f"format-{request.param}.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="tar")
-    path = tmp_path / "project"
+def unpack(name, folder, project="project"):
+    with tarfile.open(STORES / name) as archive:
+        archive.extractall(folder, filter="tar")
+    path = folder / project
     return Folder(path, yaml.safe_load((path / "planforge.yaml").read_text()))
+
+
+def on_the_device_that_built(project, release, monkeypatch):
+    (engine,) = project.run("audit", release, "--json").json["files"]
+    device = Device(Fingerprint(**engine["lineage"]["device"]), Abilities(False, True, (), 22), "3.11")
+    monkeypatch.setattr(Devices, "last_known", lambda *_: KnownDevice(device, datetime.now(UTC)))
+    return engine
+
+
+@pytest.fixture(params=ARCHIVES)
+def old(request, tmp_path):
+    return unpack(request.param, tmp_path)
+
+
+def test_every_format_has_a_store():
+    assert {int(re.split("[-.]", name)[1]) for name in ARCHIVES} == set(range(1, FORMAT + 1))
 
 
 def test_its_files_and_history_are_whole(old):
@@ -76,11 +98,42 @@ def test_a_retrain_is_compared_with_its_live_model(old):
 
 
 def test_nothing_in_it_is_stale_on_the_device_that_built_it(old, monkeypatch):
-    (engine,) = old.run("audit", old.path / "first", "--json").json["files"]
-    device = Device(Fingerprint(**engine["lineage"]["device"]), Abilities(False, True, (), 22), "3.11")
-    monkeypatch.setattr(Devices, "last_known", lambda *_: KnownDevice(device, datetime.now(UTC)))
-
+    engine = on_the_device_that_built(old, old.path / "first", monkeypatch)
     (status,) = old.statuses().values()
     assert (status.state, status.reasons, status.verdict) == ("fresh", [], "pass")
     assert status.engine.outputs["engine"] == engine["sha256"]
     assert old.run("audit", old.path / "first", "--json").json["files"][0]["verdict"] == "current"
+
+
+@pytest.mark.parametrize("name", SINCE_0_2)
+def test_a_fresh_checkout_gets_releases_lineage_and_revocations_from_its_remote(name, tmp_path):
+    old = unpack(name, tmp_path)
+    for folder in (".planforge", "deployed"):
+        shutil.rmtree(old.path / folder)
+    assert old.run("pull", "--json").json["problems"] == []
+    history = old.run("history", "net", "--json").json
+    assert [bool(each["revoked"]) for each in history["releases"]] == [False, True]
+    assert [each["event"] for each in history["deployments"]] == ["deploy", "deploy", "rollback"]
+    assert old.run("audit", old.path / "second", "--json").json["files"][0]["verdict"] == "revoked"
+    assert old.run("deploy", f"net@{history['releases'][0]['id']}").status == 0
+    assert sha256(live(old) / "net.engine") == sha256(old.path / "first" / "net.engine")
+
+
+@pytest.mark.parametrize("name", SINCE_0_2)
+def test_its_detector_is_fresh_on_the_device_that_built_it(name, tmp_path, monkeypatch):
+    old = unpack(name, tmp_path, "detector")
+    on_the_device_that_built(old, live(old), monkeypatch)
+    (status,) = old.statuses().values()
+    assert (status.state, status.reasons, status.verdict) == ("fresh", [], "pass")
+
+
+@pytest.mark.parametrize("name", SINCE_0_2)
+def test_its_detectors_score_and_predictions_expose_a_bad_retrain(name, tmp_path):
+    old = unpack(name, tmp_path, "detector")
+    old.content["releases"] = {"net": {"models": ["net"], "max_task_drop": 0.01}}
+    old.save()
+    old.write_model(square_detector(order=(1, 2, 0)))
+    old.build()
+    assert "predictions changed on 12 of 12 samples" in " ".join(old.run("diff", "net").stdout.split())
+    refused = old.run("deploy", "net")
+    assert (refused.status, "max_task_drop" in refused.stderr) == (1, True)
