@@ -1,0 +1,64 @@
+"""The tutorial's commands and edits, in order. A toy detector and its photos stand in for the downloads."""
+
+from pathlib import Path
+
+import onnx
+import yaml
+
+from tests.support.detectors import CLASSES, square_detector, write_squares, write_yolo
+from tests.support.docs import blocks
+from tests.support.projects import planforge
+
+PAGE = "tutorial.md"
+
+
+def download():
+    onnx.save(square_detector(), "yolox_nano.onnx")
+    dataset = Path("coco128_yolo/object_detection")
+    for seed, split in enumerate(("train", "val")):
+        write_yolo(dataset / "labels" / split, write_squares(dataset / "images" / split, 12, seed))
+    config = {"train": "images/train", "val": "images/val", "names": list(CLASSES)}
+    (dataset / "config.yaml").write_text(yaml.safe_dump(config))
+
+
+def run(section):
+    outputs = [planforge(*command) for command in blocks(PAGE, "sh", section)[0].commands]
+    assert [output for output in outputs if output.status] == []
+    return [" ".join(output.stdout.split()) for output in outputs]
+
+
+def edit(section, *path):
+    """Put the section's YAML into the project file, under `path`."""
+    file = Path("planforge.yaml")
+    place = content = yaml.safe_load(file.read_text())
+    for key in path:
+        place = place[key]
+    for key, entries in yaml.safe_load(blocks(PAGE, "yaml", section)[0].text).items():
+        place[key] |= entries
+    file.write_text(yaml.safe_dump(content, sort_keys=False))
+
+
+def test_the_tutorial(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    download()
+    run("Start the project")
+    edit("Start the project")
+    run("Build")
+    run("See what was lost")
+    assert "would ship" in Path("report/report.html").read_text()
+    _, audit = run("Deploy and audit")
+    assert audit.startswith("current:")
+    assert "yolox_nano/fp16 for desktop" in audit
+    live = Path("deployed/yolox_nano/current")
+    first = live.resolve()
+
+    edit("Bring INT8 within the budget", "models", "yolox_nano")
+    status, _ = run("Bring INT8 within the budget")
+    assert "accuracy.headroom_db changed from unset to 6.0" in status
+    assert (status.count("desktop fresh"), status.count("desktop stale")) == (2, 1)
+
+    edit("Replace the live engine, and go back")
+    diff, deploy, _ = run("Replace the live engine, and go back")
+    assert "precision changed from fp16 to int8" in diff
+    assert "yolox_nano/int8" in deploy
+    assert live.resolve() == first
