@@ -1,6 +1,7 @@
 """Checkouts of one project that share a remote."""
 
 import shutil
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,16 @@ class Team:
         path = self.first.path.with_name(name)
         shutil.copytree(self.first.path, path, ignore=shutil.ignore_patterns(".planforge", "deployed"))
         return Folder(path, deepcopy(self.first.content))
+
+
+@contextmanager
+def unshared(folder):
+    """Releases and deployments go to the remote at once. Those made in this block wait for a push."""
+    remote = folder.content.pop("remote")
+    folder.save()
+    yield
+    folder.content["remote"] = remote
+    folder.save()
 
 
 def succeeds(folder, *arguments):

@@ -24,6 +24,7 @@ from tests.remote.team import (
     revoked,
     steps_of,
     succeeds,
+    unshared,
 )
 from tests.support import models
 from tests.support.projects import snapshot
@@ -42,7 +43,8 @@ def test_two_machines_push_at_once(team, place):
     second.build()
     retrain(second, seed=1)
     for folder, digit in ((team.first, "a"), (second, "b")):
-        ship(folder)
+        with unshared(folder):
+            ship(folder)
         revoke(folder, digit)
     pushes = [pusher.start(folder) for folder in (team.first, second)]
     for each in pushes:
@@ -60,7 +62,8 @@ def test_two_machines_push_at_once(team, place):
 
 
 def test_a_killed_push_harms_nobody_and_the_next_one_finishes(team, place):
-    ship(team.first)
+    with unshared(team.first):
+        ship(team.first)
     revoke(team.first, "a")
     for attempt in range(40):  # each gets a few files further
         process = pusher.start(team.first, killed_at=1 + 2 * attempt)
@@ -84,7 +87,8 @@ def test_a_push_that_fails_says_what_was_not_shared_and_loses_nothing(team, plac
     succeeds(team.first, "push")
     pushed = steps_of(team.first)
     retrain(team.first, seed=1)
-    release(team.first)
+    with unshared(team.first):
+        release(team.first)
     revoke(team.first, "a")
     before = snapshot(team.first.path), place.contents()
     with getattr(place, trouble)():

@@ -9,7 +9,7 @@ from planforge.releases.gates import GateError
 from planforge.releases.ledger import Entry
 from planforge.remote.sync import RemoteError, fetch_objects
 from planforge.store import journal, journals
-from tests.promises.test_old_stores import old  # noqa: F401
+from tests.promises.test_old_stores import unpack
 from tests.remote.team import (
     ENGINE,
     Team,
@@ -91,7 +91,9 @@ def test_sharing_leaves_the_stores_own_journal_as_it_is(team):
     assert (path.read_bytes(), len(ledger_of(team.first).entries)) == (before, 2)
 
 
-def test_a_store_of_format_1_shares_its_history_and_its_journals_stay_as_they_are(old, team, place):  # noqa: F811
+def test_a_store_of_format_1_shares_its_history_and_its_journals_stay_as_they_are(team, place, tmp_path):
+    old = unpack("format-1.tar.xz", tmp_path)
+
     def journals():
         return {path.name: path.read_bytes() for path in old.path.glob(".planforge/*.*") if path.is_file()}
 
