@@ -15,7 +15,7 @@ from planforge.datasets.sources import CLUTTER, is_sample, listed_files
 from planforge.locations import beside, is_plain_name
 from planforge.runtime.errors import InputError
 from planforge.sources.urls.comparing import CopyListing
-from planforge.sources.urls.filesystems import DeniedError, Entry
+from planforge.sources.urls.filesystems import DeniedError, FileInfo
 from planforge.sources.urls.uses import Purpose
 
 _IN_FOLDERS = (*BY_SUFFIX, ".txt")
@@ -72,7 +72,7 @@ def _external_data(model: Path) -> list[str]:
     return []
 
 
-def _samples(listing: CopyListing, name: str, entry: Entry) -> list[str]:
+def _samples(listing: CopyListing, name: str, entry: FileInfo) -> list[str]:
     """Returns their names."""
     if entry.is_folder:
         return list(filter(is_sample, listing.take_tree(name, _is_wanted)))
@@ -102,7 +102,7 @@ def _split(listing: CopyListing, name: str, split: str) -> None:
                 break
 
 
-def _with_labels(listing: CopyListing, place: str, entry: Entry) -> None:
+def _with_labels(listing: CopyListing, place: str, entry: FileInfo) -> None:
     labels = [label_file(f"/{picture}")[1:] for picture in _samples(listing, place, entry)]
     if entry.is_folder:
         folder = posixpath.dirname(label_file(posixpath.join("/", place, "any.jpg")))[1:]

@@ -7,7 +7,7 @@ from pathlib import Path
 from planforge.locations import is_plain_name
 from planforge.runtime.errors import InputError
 from planforge.sources.urls.copies import UrlCopy
-from planforge.sources.urls.filesystems import FOLDER, Entry, UrlReader
+from planforge.sources.urls.filesystems import FOLDER, FileInfo, UrlReader
 from planforge.store.documents import Notes
 
 
@@ -21,7 +21,7 @@ class UnversionedError(Exception):
 
 @dataclass(frozen=True)
 class CopyIndex:
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, FileInfo] = field(default_factory=dict)
     references: dict[str, list[str]] = field(default_factory=dict)
     """What `CopyListing.references` found in a file."""
 
@@ -42,7 +42,7 @@ class CopyListing:
         self._copy, self._reader = copy, reader
         self._old, self._new = Notes(copy.current).read("index", CopyIndex) or CopyIndex(), CopyIndex()
 
-    def take(self, names: Sequence[str]) -> dict[str, Entry]:
+    def take(self, names: Sequence[str]) -> dict[str, FileInfo]:
         """Add those of these files that exist. The answer has the folders among them too."""
         known = {name: self._new.entries[name] for name in names if name in self._new.entries}
         found = self._reader.look_up([name for name in names if name not in known])

@@ -37,7 +37,7 @@ class DeniedError(UnreachableError):
 
 
 @dataclass(frozen=True)
-class Entry:
+class FileInfo:
     """What a source says of a file or a folder."""
 
     is_folder: bool
@@ -46,7 +46,7 @@ class Entry:
     """Changes with the file's contents. None where the source offers nothing that does."""
 
     @classmethod
-    def of(cls, info: _Info) -> "Entry":
+    def of(cls, info: _Info) -> "FileInfo":
         is_index = info.get("mimetype") == "text/html" and urlsplit(info.get("url", "")).path.endswith("/")
         if is_index or info["type"] == "directory":
             return FOLDER
@@ -62,7 +62,7 @@ class Entry:
             return False
 
 
-FOLDER = Entry(is_folder=True)
+FOLDER = FileInfo(is_folder=True)
 
 
 class UrlReader:
@@ -82,7 +82,7 @@ class UrlReader:
         ((self._files, self._path),) = self._each(opening, [url.in_full(url.name)], _OPENING_SECONDS)
         self._files.invalidate_cache()  # the hub's remembers listings whatever it is told
 
-    def look_up(self, names: Sequence[str]) -> dict[str, Entry]:
+    def look_up(self, names: Sequence[str]) -> dict[str, FileInfo]:
         """Those of the names that exist."""
         if not names:
             return {}
@@ -91,12 +91,12 @@ class UrlReader:
         self._patience = SILENCE_SECONDS
         return found
 
-    def tree(self, folder: str, is_wanted: Callable[[str], bool]) -> dict[str, Entry]:
+    def tree(self, folder: str, is_wanted: Callable[[str], bool]) -> dict[str, FileInfo]:
         """By path within a folder, all that is wanted. For `is_wanted`, a folder's ends in a slash."""
         if self._url.scheme in _LISTS_WHOLE_TREES:
             (listed,) = self._each(self._find, [folder], _LISTING_SECONDS)
             return {name.removesuffix("/"): entry for name, entry in listed.items() if is_wanted(name)}
-        found: dict[str, Entry] = {}
+        found: dict[str, FileInfo] = {}
         top, level = f"{folder}/" if folder else "", [""]
         for _ in range(_DEEPEST):
             listings = self._each(lambda inner: (inner, self._list(top + inner)), level, _LISTING_SECONDS)
@@ -115,7 +115,7 @@ class UrlReader:
             found |= {name.removeprefix(top): entry for name, entry in asked.items()}
         return found
 
-    def download(self, files: Mapping[str, tuple[Entry, Path]], folder: Path) -> Iterator[None]:
+    def download(self, files: Mapping[str, tuple[FileInfo, Path]], folder: Path) -> Iterator[None]:
         """Write each file, whole or not at all, to its path in `folder`. Yields as each arrives."""
         options = {"timeout": None} if self._url.is_web else {}  # aiohttp would stop after five minutes
 
@@ -137,9 +137,9 @@ class UrlReader:
         top = self._path.removesuffix(self._url.query).rstrip("/").removesuffix(self._url.name)
         return f"{top}/{name}" if top and not top.endswith("/") else top + name
 
-    def _entry(self, name: str) -> Entry | None:
+    def _entry(self, name: str) -> FileInfo | None:
         try:
-            return Entry.of(self._files.info(self._remote(name)))
+            return FileInfo.of(self._files.info(self._remote(name)))
         except FileNotFoundError as error:
             # fsspec says this of whatever goes wrong on the web, and the hub of what it will not show.
             cause = error.__cause__
@@ -148,11 +148,11 @@ class UrlReader:
                 raise cause from None
             return None
 
-    def _find(self, folder: str) -> dict[str, Entry]:
+    def _find(self, folder: str) -> dict[str, FileInfo]:
         top = self._remote(folder).rstrip("/")
         return _under(top, list(self._files.find(top, detail=True).values()))
 
-    def _list(self, folder: str) -> dict[str, Entry]:
+    def _list(self, folder: str) -> dict[str, FileInfo]:
         if not self._url.is_web:
             top = self._remote(folder).rstrip("/")
             return _under(top, self._files.ls(top, detail=True))
@@ -160,7 +160,7 @@ class UrlReader:
         links = (link.removeprefix(page.rstrip("/") + "/") for link in self._files.ls(page, detail=False))
         names = (unquote(link.removeprefix("./")) for link in links if not re.search("[?#]", link))
         inside = (name for name in names if re.fullmatch("[^/]+/?", name))
-        return {name: FOLDER if name.endswith("/") else Entry(False) for name in inside}
+        return {name: FOLDER if name.endswith("/") else FileInfo(False) for name in inside}
 
     def _each(
         self,
@@ -215,13 +215,13 @@ def _last_write(folder: Path) -> int | None:
     return max(times, default=None)
 
 
-def _under(top: str, infos: Sequence[_Info]) -> dict[str, Entry]:
+def _under(top: str, infos: Sequence[_Info]) -> dict[str, FileInfo]:
     """By name within a folder. A folder's ends in a slash, as does S3's marker for an empty one."""
     start, found = f"{top}/".lstrip("/"), {}
     for info in infos:
         if (path := info["name"].lstrip("/")).startswith(start) and (name := path.removeprefix(start)):
             is_folder = name.endswith("/") or info["type"] == "directory"
-            found[name.removesuffix("/") + "/" * is_folder] = FOLDER if is_folder else Entry.of(info)
+            found[name.removesuffix("/") + "/" * is_folder] = FOLDER if is_folder else FileInfo.of(info)
     return found
 
 
