@@ -119,3 +119,9 @@ def test_a_patch_is_traced_back_through_the_preprocessor(resize):
     found = Detections.of([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1], [1], [0])
     back = place(resize, (201, 333), (320, 416), 0.875).to_photo(found)
     assert back.boxes[0] == pytest.approx([130, 60, 190, 120], abs=0.5)
+
+
+def test_a_box_in_the_padding_is_not_on_the_photo():
+    found = Detections.of([[10, 0, 30, 20], [10, 20, 30, 50]], [0.9, 0.5], [0, 1])
+    back = place("letterbox", (200, 400), (100, 100)).to_photo(found)
+    assert (back.boxes.tolist(), back.classes.tolist()) == ([[40, 0, 120, 100]], [1])

@@ -23,11 +23,15 @@ class Placement:
     target: Window
 
     def to_photo(self, detections: Detections) -> Detections:
-        """Boxes in the input's pixels as boxes in the photo's, cut to the part that the model saw."""
+        """Boxes in the input's pixels as boxes in the photo's, cut to the part that the model saw.
+
+        A box with no area on the photo, such as one in the padding, is dropped: it could match nothing.
+        """
         (source_start, source_stop), (target_start, target_stop) = map(_bounds, (self.source, self.target))
         zoom = (source_stop - source_start) / (target_stop - target_start)
         boxes = np.clip((detections.boxes - target_start) * zoom + source_start, source_start, source_stop)
-        return replace(detections, boxes=boxes.astype(np.float32))
+        placed = replace(detections, boxes=boxes.astype(np.float32))
+        return placed.take(np.flatnonzero(~np.any(placed.boxes[:, 2:] <= placed.boxes[:, :2], axis=1)))
 
 
 def place(resize: Resize, photo: Size, size: Size, crop_fraction: float = 1.0) -> Placement:
