@@ -23,7 +23,7 @@ from planforge.store.blobs import DamagedRecordError
 from planforge.store.documents import plain
 from tests.reports.timings import measurement
 from tests.support import models
-from tests.support.shipping import audit, back, live, only, release, ship, verdicts
+from tests.support.shipping import audit, back, live, only, release, retrain, ship, verdicts
 
 PASSED = {"verdict": "pass", "basis": "measured", "data": "validation", "reference": None, "failures": []}
 
@@ -147,6 +147,27 @@ def test_no_route_gets_past_a_failed_gate(ready):
             assert (output.status, "failed its accuracy check" in output.stderr) == (1, True)
     assert not (ready.path / "deployed").exists()
     assert not (ready.path / "out").exists()
+
+
+@pytest.mark.parametrize("on_new_samples", [False, True])
+def test_a_gate_that_was_tried_and_taken_back_blocks_no_rollback(ready, on_new_samples):
+    """A failure on other samples is news about the engine, so it stands."""
+    net = only(ready, "fp32").content["models"]["net"]
+    net["accuracy"]["fallback"] = "none"
+    net["validation"] = {"dataset": "photos"}
+    ready.save()
+    ready.build()
+    (first,) = ship(ready)
+    gates = dict(net["accuracy"])
+    demand_the_impossible(ready)
+    models.write_images(ready.path / "images" / "new", int(on_new_samples), seed=7)
+    assert ready.build()["net/fp32/desktop"].status.verdict == "fail"
+    net["accuracy"] = gates
+    ready.save()
+    retrain(ready, seed=1)
+    ship(ready)
+    output = ready.run("rollback", "net")
+    assert (output.status, live(ready).resolve().name == first.live) == (on_new_samples, not on_new_samples)
 
 
 def test_what_is_stale_or_unbuilt_is_not_released(ready, project):

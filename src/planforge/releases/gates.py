@@ -14,7 +14,13 @@ from planforge.releases.release import Member, Release, Timing
 from planforge.runtime.builder.layers import why_not_on_dla
 from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.progress import SILENT, Reporter
-from planforge.steps.accuracy import AccuracyFacts, judged_task, verdict_of, was_judged_by
+from planforge.steps.accuracy import (
+    AccuracyFacts,
+    differs_only_in_gates,
+    judged_task,
+    verdict_of,
+    was_judged_by,
+)
 from planforge.steps.engine import EngineConfig, layers_of
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.manifest import Manifest
@@ -146,7 +152,7 @@ def require_shippable(planner: Planner, release: Release, target: str, reporter:
 
 def _by_todays_verdicts(planner: Planner, member: Member, model: str, target: str) -> Iterator[str]:
     engine = planner.store.manifest(member.engine_manifest)
-    judgement = _last_judgement(planner.store, engine, member)
+    judgement = _judgement_in_force(planner, member, model, target)
     yield from dla_objections(planner.store, engine)
     yield from accuracy_objections(AccuracyFacts.of(judgement), planner.project.targets[target])
     yield from _misses_todays_gates(planner, judgement, member, model, target)
@@ -155,7 +161,7 @@ def _by_todays_verdicts(planner: Planner, member: Member, model: str, target: st
 def failed_gates(planner: Planner, release: Release, model: str, target: str) -> list[str]:
     """Why an engine that passed when it was released does not pass today."""
     member = release.models[model]
-    judgement = _last_judgement(planner.store, planner.store.manifest(member.engine_manifest), member)
+    judgement = _judgement_in_force(planner, member, model, target)
     if AccuracyFacts.of(judgement).verdict == "fail":
         return [_failure(AccuracyFacts.of(judgement))]
     return _misses_todays_gates(planner, judgement, member, model, target)
@@ -165,14 +171,20 @@ def _misses_todays_gates(
     planner: Planner, judgement: Manifest, member: Member, model: str, target: str
 ) -> list[str]:
     """Hold an old verdict to today's gates. Tighter gates may build a new engine and not judge this one."""
-    project = planner.project
-    if AccuracyFacts.of(judgement).verdict != "pass" or model not in project.models:
+    if AccuracyFacts.of(judgement).verdict != "pass":
         return []
-    specs = [spec for spec in engine_specs(project, Scope([model])) if spec.target == target]
-    own = [spec for spec in specs if spec.variant == member.variant]
-    successors = own or [spec for spec in specs if spec.settings.precision == member.precision]
+    successors = _successors(planner, member, model, target)
     missed = min((_shortfalls(planner, judgement, spec) for spec in successors), key=len, default=[])
     return [f"it misses today's accuracy gates: {'; '.join(missed)}"] if missed else []
+
+
+def _successors(planner: Planner, member: Member, model: str, target: str) -> list[EngineSpec]:
+    """The variant whose gates apply today. If it is gone, those of the same precision."""
+    if model not in planner.project.models:
+        return []
+    specs = [spec for spec in engine_specs(planner.project, Scope([model])) if spec.target == target]
+    own = [spec for spec in specs if spec.variant == member.variant]
+    return own or [spec for spec in specs if spec.settings.precision == member.precision]
 
 
 def _shortfalls(planner: Planner, judgement: Manifest, spec: EngineSpec) -> list[str]:
@@ -197,12 +209,25 @@ def _failure(facts: AccuracyFacts) -> str:
     return f"it failed its accuracy check: {told}" if facts.verdict else told
 
 
-def _last_judgement(store: Store, engine: Manifest, member: Member) -> Manifest:
-    """The engine's latest accuracy check for this variant. Others may share it, with other gates."""
+def _judgement_in_force(planner: Planner, member: Member, model: str, target: str) -> Manifest:
+    """The latest check, unless its gates have been taken back since for those of an earlier one."""
+    judgements = _judgements(planner.store, member)
+    successors = _successors(planner, member, model, target)
+    by_todays_gates = (
+        each
+        for each in judgements
+        if differs_only_in_gates(each, judgements[0])
+        and any(was_judged_by(each, spec.accuracy) for spec in successors)
+    )
+    return next(by_todays_gates, judgements[0])
+
+
+def _judgements(store: Store, member: Member) -> list[Manifest]:
+    """The engine's checks for this variant, the latest first. Other variants may share the engine."""
     judgements = [store.manifest(member.check_manifest)]
-    for record_id in store.findings(engine):
+    for record_id in store.findings(store.manifest(member.engine_manifest)):
         with suppress(DamagedRecordError):  # the planner has it judged again
             judgements.append(store.manifest(record_id))
     own = [each for each in judgements if each.slot == judgements[0].slot]
     head = store.head(own[0].slot)
-    return head if head and head in own else max(own, key=lambda each: each.created)
+    return sorted(own, key=lambda each: (each == head, each.created), reverse=True)

@@ -256,6 +256,15 @@ def was_judged_by(check: Manifest, settings: AccuracySettings) -> bool:
     return bool(check.settings["budget"]["accuracy"] == keyed(settings))
 
 
+def differs_only_in_gates(check: Manifest, other: Manifest) -> bool:
+    """Whether two checks of an engine looked at the same samples in the same way."""
+    first, second = (
+        (each.datasets, {**each.settings, "budget": {**each.settings["budget"], "accuracy": None}})
+        for each in (check, other)
+    )
+    return first == second
+
+
 def could_run_on_cpu(check: Manifest) -> bool:
     return bool(check.settings["runs_on_cpu"])
 
