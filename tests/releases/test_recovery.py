@@ -72,6 +72,21 @@ def test_a_store_that_fell_behind_catches_up(twice, tmp_path):
     assert back(twice)[0].live == second
 
 
+def test_a_colleagues_switch_shows_in_the_history_and_an_audit_says_how_to_accept_it(twice, tmp_path):
+    shutil.copytree(twice.path / ".planforge", tmp_path / "laptop")
+    retrain(twice, seed=2)
+    (theirs,) = ship(twice)
+    afresh(twice)
+    shutil.copytree(tmp_path / "laptop", twice.path / ".planforge")
+    listed = twice.run("history", "net", "--json").json["releases"]
+    assert [each["id"] for each in listed if each["live_at"]] == [theirs.live]
+    assert "files not in this store" in twice.run("history", "net").stdout
+    remedy = f"`planforge deploy net@{theirs.live}` accepts it"
+    assert remedy in " ".join(twice.run("audit").stdout.split())
+    assert twice.run("deploy", f"net@{theirs.live}").status == 0
+    assert verdicts(twice) == ["current"]
+
+
 @pytest.mark.parametrize("history", [True, False])
 def test_what_was_revoked_here_is_not_gone_back_to(twice, history):
     afresh(twice, history)

@@ -163,6 +163,8 @@ class Audit:
             own = [real for real in found if real.startswith(folders)]
             for real in own if path in left else ():
                 found[real] = found[real].noting(f"{left[path]}; delete {path} once nothing loads from it")
+            if switched := _switched_elsewhere(site, inventory.sites[path].release):
+                found |= {real: found[real].noting(switched) for real in own}
             if inventory.covers(live):
                 self.latest.put(site, [found[real] for real in own])
         return list(found.values())
@@ -218,3 +220,12 @@ class Audit:
 
     def _path(self, site: Site) -> str:
         return site.path(self._project)
+
+
+def _switched_elsewhere(site: Site, live: str | None) -> str | None:
+    if live is None or site.expected(live) in (None, live):
+        return None
+    return (
+        f"the folder was switched to {site.name}@{live}, and not by this store. If a colleague did that, "
+        f"`planforge deploy {site.name}@{live}` accepts it; a `remote` shares such switches"
+    )

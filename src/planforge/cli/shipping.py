@@ -81,7 +81,7 @@ def history(name: Name, project: ProjectPath = None, target: Target = None, as_j
                 each.by,
                 ", ".join(map("/".join, each.variants.items())),
                 ", ".join(each.live_at),
-                "revoked" if each.revoked else None if each.in_store else "freed by gc",
+                "revoked" if each.revoked else None if each.in_store else "files not in this store",
             )
             for each in found.releases
         ]

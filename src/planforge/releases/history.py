@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from planforge.planning.planner import Planner
 from planforge.planning.watcher import NOBODY, Watcher
 from planforge.releases.catalogue import places_of, releases_of, require_known
-from planforge.releases.deploy.recovery import DraftLedger, recover_if_unknown
+from planforge.releases.deploy.recovery import DraftLedger, recover_or_warn
 from planforge.releases.descent import revoked
 from planforge.releases.ledger import Entry, Ledger, Site
 from planforge.releases.shared_history import catch_up_if_possible
@@ -42,7 +42,8 @@ def history(planner: Planner, name: str, target: str, watcher: Watcher = NOBODY)
     require_known(
         project, name, {*releases_of(project), *(entry.name for entry in ledger.entries)}, "release"
     )
-    recover_if_unknown(planner, ledger, name, target, watcher)
+    if not (project.remote and ledger.ids(name, target)):  # or the remote has told of others' deployments
+        recover_or_warn(planner, ledger, name, target, watcher)
     places = places_of(project, target) if project.targets[target].deploy_to else []
     hosts = {place.host for place in places} - {None}
 

@@ -8,7 +8,7 @@ from planforge.planning.planner import Planner
 from planforge.planning.runner import Runner
 from planforge.planning.watcher import Watcher
 from planforge.releases.catalogue import places_of, releases_of
-from planforge.releases.deploy.recovery import DraftLedger, recover, recover_if_unknown
+from planforge.releases.deploy.recovery import DraftLedger, recover, recover_or_warn
 from planforge.releases.draft import draft
 from planforge.releases.gates import require_shippable
 from planforge.releases.ledger import Entry, Ledger
@@ -138,7 +138,8 @@ def resolve(
         return publish(planner, name, target, reporter=reporter, offline=offline)
     catch_up(planner, reporter, offline)
     ledger = Ledger(planner.store)
-    recover_if_unknown(planner, ledger, name, target, _OneReporter(reporter))
+    if not any(each.startswith(prefix) for each in ledger.ids(name, target)):
+        recover_or_warn(planner, ledger, name, target, _OneReporter(reporter))
     release = ledger.find(name, prefix)
     if release.target != target and release.target in planner.project.targets:
         raise InputError(f"{release} was made for target {release.target}, not {target}.")

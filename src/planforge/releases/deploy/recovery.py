@@ -87,9 +87,8 @@ def recover(
     return silent
 
 
-def recover_if_unknown(planner: Planner, ledger: Ledger, name: str, target: str, watcher: Watcher) -> None:
-    """Ask the hosts only if the ledger has no release of this name."""
-    if planner.project.targets[target].deploy_to and not ledger.ids(name, target):
+def recover_or_warn(planner: Planner, ledger: Ledger, name: str, target: str, watcher: Watcher) -> None:
+    if planner.project.targets[target].deploy_to:
         sites = [ledger.site(place, name) for place in places_of(planner.project, target)]
         for place, error in recover(planner, ledger, target, sites, watcher).items():
             watcher.reporter(name).log("warning", f"{place} cannot tell what is live: {error}")
