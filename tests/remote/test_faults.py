@@ -205,3 +205,10 @@ def test_another_store_is_no_remote(team):
     second.save()
     output = second.run("push")
     assert (output.status, "is a store" in output.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("command", [["build"], ["pull"], ["deploy", "net", "--dry-run"]], ids=" ".join)
+def test_a_remote_with_nothing_on_it_may_be_mistyped_so_its_readers_warn(team, command):
+    assert succeeds(team.first, *command).stderr.count("Nothing has been pushed to") == 1
+    succeeds(team.first, "push")
+    assert "Nothing has been pushed" not in succeeds(team.first, *command).stderr

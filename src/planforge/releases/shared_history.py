@@ -17,7 +17,7 @@ def catch_up(planner: Planner, reporter: Reporter, offline: bool = False) -> Non
         reporter.log("warning", "the remote was not asked, so only this store's revocations count")
         return
     try:
-        _pull(planner)
+        _pull(planner, reporter)
     except RemoteError as error:
         raise type(error)(
             f"The team's revocations cannot be read. {error} To go by this store's alone, add --offline."
@@ -27,7 +27,7 @@ def catch_up(planner: Planner, reporter: Reporter, offline: bool = False) -> Non
 def catch_up_if_possible(planner: Planner, reporter: Reporter) -> None:
     """For commands that ship nothing."""
     try:
-        _pull(planner)
+        _pull(planner, reporter)
     except RemoteError as error:
         reporter.log("warning", f"{error} This goes by the store alone.")
 
@@ -50,9 +50,9 @@ def fetch(planner: Planner, digests: Iterable[str], offline: bool = False) -> No
         sync.fetch_objects(planner.project, planner.store, digests)
 
 
-def _pull(planner: Planner) -> None:
+def _pull(planner: Planner, reporter: Reporter) -> None:
     try:
-        sync.pull_history(planner.project, planner.store)
+        sync.pull_history(planner.project, planner.store, reporter)
     finally:  # the revocations may have come before it failed
         planner.revocations = Revocations(planner.store)
         planner.reassess()

@@ -60,6 +60,15 @@ class RemoteFiles:
             self._require_listable()
             self.notes.visited.add([self.url])
 
+    def warn_if_new(self) -> None:
+        """For readers, since a mistyped `remote` looks like one with no revocations."""
+        if self.is_new:
+            self._reporter.log(
+                "warning",
+                f"Nothing has been pushed to {self.url}, so it has no results or revocations. If your team "
+                "has pushed, check `remote:`; if not, `planforge push` starts it.",
+            )
+
     def listing(self, folder: str) -> dict[str, int]:
         """The sizes of the files under a folder, by their names within it. Those names may be anything."""
         return self._each([partial(self._list, folder)])[0]

@@ -46,6 +46,9 @@ class RemoteResults:
     def connect(self) -> None:
         self._attempt(lambda: self.fetcher)
 
+    def warn_if_new(self) -> None:
+        self._attempt(lambda: self.fetcher.files.warn_if_new())
+
     def result(self, step: Step, parents: Mapping[str, Manifest]) -> Manifest | None:
         """Fetch a step's newest result that may be used, and make it the store's."""
         key = step.key(parents)
@@ -65,7 +68,10 @@ class RemoteResults:
                     self.fetcher.fetch_objects(self._companions(result))
                     self._store.results.put(result.key, result.id)
                     return result
-                self._reporter.log("info", f"the files of {step.slot} could not be had, though it is listed")
+                self._reporter.log(
+                    "info",
+                    f"the files of {step.slot} could not be had; run `planforge push` where it was built",
+                )
             return None
 
         return self._attempt(fetch)

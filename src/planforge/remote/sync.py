@@ -9,6 +9,7 @@ from planforge.remote.files import RemoteFiles
 from planforge.remote.sender import Sender
 from planforge.remote.unshared import not_shared
 from planforge.remote.unshared import unshared_entries as unshared_entries
+from planforge.runtime.progress import SILENT, Reporter
 from planforge.store.journals import LEDGER, REVOCATIONS
 from planforge.store.store import Store
 
@@ -16,10 +17,11 @@ HISTORY = (REVOCATIONS, LEDGER)
 """Revocations go first: they are the more urgent, and refer to nothing."""
 
 
-def pull_history(project: ProjectSettings, store: Store) -> None:
+def pull_history(project: ProjectSettings, store: Store, reporter: Reporter = SILENT) -> None:
     """Fetch the other writers' entries, and their releases' records. Read the journals anew afterwards."""
     if project.remote:
-        fetcher = Fetcher(RemoteFiles(project.remote, store), store)
+        fetcher = Fetcher(RemoteFiles(project.remote, store, reporter), store)
+        fetcher.files.warn_if_new()
         for name in HISTORY:
             fetcher.journal(name)
 
