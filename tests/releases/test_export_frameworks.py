@@ -3,6 +3,7 @@
 import json
 from configparser import ConfigParser
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -318,7 +319,8 @@ def test_a_dynamic_engine_is_called_at_its_best_size(model):
     )
     entries = ultralytics.metadata(dynamic)
     assert entries["args"] == {"batch": 4, "dynamic": True, "nms": False}
-    assert "imgsz=[64, 96], batch=2, rect=False" in ultralytics.usage(dynamic, entries)
+    call = ultralytics.usage(dynamic, entries, Path("yolo/net.engine"))
+    assert call.startswith("YOLO('yolo/net.engine').predict(source, imgsz=[64, 96], batch=2, rect=False")
     assert keys(dynamic).items() >= {("batch-size", 4), ("infer-dims", "3;64;96")}
 
 

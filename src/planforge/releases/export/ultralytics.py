@@ -44,7 +44,7 @@ def write(request: ExportRequest) -> Exported:
         engine = inside(request.out, model.member.engine)
         _write_engine(request, release, engine, entries | {"planforge_release": str(release)})
         files += [engine, *copy_plugins(request, release, model.member, request.out)]
-        notes.append(f"Call it as {usage(model, entries)}")
+        notes.append(f"Call it as {usage(model, entries, engine)}")
     warnings = all_warnings(release, _TITLE, [model for model, _ in translated])
     return Exported(str(release), files, notes, list(warnings))
 
@@ -86,7 +86,7 @@ def metadata(model: VisionModel) -> dict[str, Any]:
     return entries
 
 
-def usage(model: VisionModel, entries: dict[str, Any]) -> str:
+def usage(model: VisionModel, entries: dict[str, Any], engine: Path) -> str:
     """The call that gives the release's thresholds and size, which no prefix can set."""
     arguments = ["source", f"imgsz={entries['imgsz']}"]
     if (batch := model.picture.range.opt[0]) > 1:
@@ -97,7 +97,7 @@ def usage(model: VisionModel, entries: dict[str, Any]) -> str:
         task = model.settings
         arguments += [f"conf={task.confidence:g}", f"iou={task.iou:g}", f"max_det={task.max_boxes}"]
     loader = "RTDETR" if model.head == "rtdetr" else "YOLO"
-    return f'{loader}("{model.member.engine}").predict({", ".join(arguments)})'
+    return f"{loader}({str(engine)!r}).predict({', '.join(arguments)})"
 
 
 def _task(model: VisionModel) -> tuple[str, int | None]:
