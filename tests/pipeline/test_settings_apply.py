@@ -58,6 +58,7 @@ def test_a_miss_says_why_no_layer_was_lifted(built):
     built.save()
     facts = built.build(variants=["int8"])["net/int8/desktop"].status.current[AccuracyStep].facts
     assert "No layers were searched for" in facts["warnings"][-1]
+    assert "No layers were searched for" in built.run("status").stdout
 
 
 def test_expected_outputs_count_by_their_pairing_and_say_what_they_lack(tmp_path):

@@ -65,4 +65,8 @@ def _task_cells(task: TaskFacts | None) -> list[str | None]:
 
 
 def _remarks(accuracy: AccuracyFacts | None) -> list[str]:
-    return [*accuracy.failures, *(accuracy.notes if accuracy.task else ())] if accuracy else []
+    if not accuracy:
+        return []
+    notes = accuracy.notes if accuracy.task else ()
+    advice = accuracy.warnings if accuracy.verdict == "fail" else ()
+    return list(dict.fromkeys([*accuracy.failures, *notes, *advice]))
