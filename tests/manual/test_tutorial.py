@@ -27,14 +27,13 @@ def run(section):
     return [" ".join(output.stdout.split()) for output in outputs]
 
 
-def edit(section, *path):
-    """Put the section's YAML into the project file, under `path`."""
+def edit(section, language, *path):
+    """Put the section's lines into the project file, under `path`."""
     file = Path("planforge.yaml")
     place = content = yaml.safe_load(file.read_text())
     for key in path:
         place = place[key]
-    for key, entries in yaml.safe_load(blocks(PAGE, "yaml", section)[0].text).items():
-        place[key] |= entries
+    place |= yaml.safe_load(blocks(PAGE, language, section)[0].text)
     file.write_text(yaml.safe_dump(content, sort_keys=False))
 
 
@@ -42,7 +41,7 @@ def test_the_tutorial(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     download()
     run("Start the project")
-    edit("Start the project")
+    edit("Start the project", "yaml")
     run("Build")
     run("See what was lost")
     assert "would ship" in Path("report/report.html").read_text()
@@ -52,12 +51,12 @@ def test_the_tutorial(tmp_path, monkeypatch):
     live = Path("deployed/yolox_nano/current")
     first = live.resolve()
 
-    edit("Bring INT8 within the budget", "models", "yolox_nano")
+    edit("Bring INT8 within the budget", "text", "models", "yolox_nano", "variants")
     status, _ = run("Bring INT8 within the budget")
     assert "accuracy.headroom_db changed from unset to 6.0" in status
     assert (status.count("desktop fresh"), status.count("desktop stale")) == (2, 1)
 
-    edit("Replace the live engine, and go back")
+    edit("Replace the live engine, and go back", "yaml")
     diff, deploy, _ = run("Replace the live engine, and go back")
     assert "precision changed from fp16 to int8" in diff
     assert "yolox_nano/int8" in deploy

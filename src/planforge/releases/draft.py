@@ -29,7 +29,7 @@ from planforge.store.documents import digest_of
 from planforge.store.manifest import timestamp
 
 NOISE = 0.03  # how far apart two benchmarks of one engine may put its median
-_STATES = {"fresh": "not judged yet", "stale": "stale", "missing": "not built", "failed": "failing to build"}
+_STATES = {"fresh": "not judged yet", "stale": "stale", "missing": "not built", "failed": "not buildable"}
 _ID_LENGTH = 12
 
 
