@@ -27,7 +27,6 @@ def remote_of(planner: Planner, reporter: Reporter) -> "RemoteResults | None":
 
 def fetch_devices(planner: Planner, remote: "RemoteResults", specs: Iterable[EngineSpec]) -> None:
     """Ask the remote about the devices that this machine could not probe. Call it before planning."""
-    remote.connect()
     remote.warn_if_new()
     for target in dict.fromkeys(spec.target for spec in specs):
         if planner.devices.outage(target) or not within_reach(planner.project, target):

@@ -152,28 +152,28 @@ def require_shippable(planner: Planner, release: Release, target: str, reporter:
 
 def _by_todays_verdicts(planner: Planner, member: Member, model: str, target: str) -> Iterator[str]:
     engine = planner.store.manifest(member.engine_manifest)
-    judgement = _judgement_in_force(planner, member, model, target)
+    successors = _successors(planner, member, model, target)
+    judgement = _judgement_in_force(planner.store, engine, member, successors)
     yield from dla_objections(planner.store, engine)
     yield from accuracy_objections(AccuracyFacts.of(judgement), planner.project.targets[target])
-    yield from _misses_todays_gates(planner, judgement, member, model, target)
+    yield from _misses_todays_gates(planner, judgement, successors)
 
 
 def failed_gates(planner: Planner, release: Release, model: str, target: str) -> list[str]:
     """Why an engine that passed when it was released does not pass today."""
     member = release.models[model]
-    judgement = _judgement_in_force(planner, member, model, target)
+    engine = planner.store.manifest(member.engine_manifest)
+    successors = _successors(planner, member, model, target)
+    judgement = _judgement_in_force(planner.store, engine, member, successors)
     if AccuracyFacts.of(judgement).verdict == "fail":
         return [_failure(AccuracyFacts.of(judgement))]
-    return _misses_todays_gates(planner, judgement, member, model, target)
+    return _misses_todays_gates(planner, judgement, successors)
 
 
-def _misses_todays_gates(
-    planner: Planner, judgement: Manifest, member: Member, model: str, target: str
-) -> list[str]:
+def _misses_todays_gates(planner: Planner, judgement: Manifest, successors: list[EngineSpec]) -> list[str]:
     """Hold an old verdict to today's gates. Tighter gates may build a new engine and not judge this one."""
     if AccuracyFacts.of(judgement).verdict != "pass":
         return []
-    successors = _successors(planner, member, model, target)
     missed = min((_shortfalls(planner, judgement, spec) for spec in successors), key=len, default=[])
     return [f"it misses today's accuracy gates: {'; '.join(missed)}"] if missed else []
 
@@ -209,10 +209,11 @@ def _failure(facts: AccuracyFacts) -> str:
     return f"it failed its accuracy check: {told}" if facts.verdict else told
 
 
-def _judgement_in_force(planner: Planner, member: Member, model: str, target: str) -> Manifest:
+def _judgement_in_force(
+    store: Store, engine: Manifest, member: Member, successors: list[EngineSpec]
+) -> Manifest:
     """The latest check, unless its gates have been taken back since for those of an earlier one."""
-    judgements = _judgements(planner.store, member)
-    successors = _successors(planner, member, model, target)
+    judgements = _judgements(store, engine, member)
     by_todays_gates = (
         each
         for each in judgements
@@ -222,10 +223,10 @@ def _judgement_in_force(planner: Planner, member: Member, model: str, target: st
     return next(by_todays_gates, judgements[0])
 
 
-def _judgements(store: Store, member: Member) -> list[Manifest]:
+def _judgements(store: Store, engine: Manifest, member: Member) -> list[Manifest]:
     """The engine's checks for this variant, the latest first. Other variants may share the engine."""
     judgements = [store.manifest(member.check_manifest)]
-    for record_id in store.findings(store.manifest(member.engine_manifest)):
+    for record_id in store.findings(engine):
         with suppress(DamagedRecordError):  # the planner has it judged again
             judgements.append(store.manifest(record_id))
     own = [each for each in judgements if each.slot == judgements[0].slot]

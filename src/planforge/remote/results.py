@@ -47,6 +47,7 @@ class RemoteResults:
         self._attempt(lambda: self.fetcher)
 
     def warn_if_new(self) -> None:
+        """It connects first, which fetches the revocations."""
         self._attempt(lambda: self.fetcher.files.warn_if_new())
 
     def result(self, step: Step, parents: Mapping[str, Manifest]) -> Manifest | None:
