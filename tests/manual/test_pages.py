@@ -12,6 +12,7 @@ import yaml
 
 from planforge.cli.main import app
 from planforge.project.loader import load_project
+from tests.manual.commands import run
 from tests.support import models
 from tests.support.docs import PAGES, ROOT, blocks
 from tests.support.projects import Folder, planforge
@@ -30,15 +31,6 @@ def everywhere(language):
 @pytest.fixture(autouse=True)
 def _in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def run(page, section, changes=None):
-    """Run a section's commands, and give what each printed."""
-    outputs = []
-    for command in blocks(page, "sh", section)[0].commands:
-        outputs.append(planforge(*((changes or {}).get(word, word) for word in command)))
-        assert outputs[-1].status == 0, (command, outputs[-1])
-    return outputs
 
 
 def as_a_project(content):

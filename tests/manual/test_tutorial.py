@@ -5,9 +5,9 @@ from pathlib import Path
 import onnx
 import yaml
 
+from tests.manual.commands import run
 from tests.support.detectors import CLASSES, square_detector, write_squares, write_yolo
 from tests.support.docs import blocks
-from tests.support.projects import planforge
 
 PAGE = "tutorial.md"
 
@@ -21,10 +21,8 @@ def download():
     (dataset / "config.yaml").write_text(yaml.safe_dump(config))
 
 
-def run(section):
-    outputs = [planforge(*command) for command in blocks(PAGE, "sh", section)[0].commands]
-    assert [output for output in outputs if output.status] == []
-    return [" ".join(output.stdout.split()) for output in outputs]
+def follow(section):
+    return [" ".join(output.stdout.split()) for output in run(PAGE, section)]
 
 
 def edit(section, language, *path):
@@ -40,24 +38,24 @@ def edit(section, language, *path):
 def test_the_tutorial(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     download()
-    run("Start the project")
+    follow("Start the project")
     edit("Start the project", "yaml")
-    run("Build")
-    run("See what was lost")
+    follow("Build")
+    follow("See what was lost")
     assert "would ship" in Path("report/report.html").read_text()
-    _, audit = run("Deploy and audit")
+    _, audit = follow("Deploy and audit")
     assert audit.startswith("current:")
     assert "yolox_nano/fp16 for desktop" in audit
     live = Path("deployed/yolox_nano/current")
     first = live.resolve()
 
     edit("Bring INT8 within the budget", "text", "models", "yolox_nano", "variants")
-    status, _ = run("Bring INT8 within the budget")
+    status, _ = follow("Bring INT8 within the budget")
     assert "accuracy.headroom_db changed from unset to 6.0" in status
     assert (status.count("desktop fresh"), status.count("desktop stale")) == (2, 1)
 
     edit("Replace the live engine, and go back", "yaml")
-    diff, deploy, _ = run("Replace the live engine, and go back")
+    diff, deploy, _ = follow("Replace the live engine, and go back")
     assert "precision changed from fp16 to int8" in diff
     assert "yolox_nano/int8" in deploy
     assert live.resolve() == first
