@@ -1,11 +1,12 @@
 """How fast an engine can be called from Python, beside Polygraphy's TrtRunner on the same engine.
 
-    python -m benchmarks.calls BATCH_1.engine [BATCH_32.engine] [--reference MODEL.onnx]
+    python -m benchmarks.calls BATCH_1.engine [BATCH_32.engine] [--reference MODEL.onnx] [--quick]
 
 The second file may be the first again, if its profiles reach 32. This imports only planforge's runtime,
 so it also runs on a Jetson's Python 3.8. Every timed way of calling has its outputs checked against
 Polygraphy's, and those against the FP32 model in ONNX Runtime if one is named.
-The exit status is 1 if a target is missed.
+With --quick, Polygraphy is not needed: streaming is compared with plain calls, and outputs with those of
+an engine that uses no CUDA graph. The exit status is 1 if a target is missed.
 """
 
 # Python 3.8 has no strict zip.
@@ -112,7 +113,7 @@ def polygraphy(path):
 
 @contextmanager
 def floor(engine, feed):
-    """Launch and wait, with the data on the device: graph replay, or without graphs a plain enqueue."""
+    """Replay a CUDA graph and wait, with the data on the device."""
     with closing(open_executor(engine.plan, engine.device)) as executor:
         executor.loaded.specialize_eagerly()
         with executor:
@@ -142,19 +143,20 @@ def floor(engine, feed):
         yield run
 
 
-def time_ways(path, batch, count, reference):
+def time_ways(path, batch, count, arguments):
     """Milliseconds per query: the median of several rounds, in each of which every way takes a turn."""
     with ExitStack() as stack:
         engine = stack.enter_context(Engine(path))
         feeds = make_feeds(engine, batch)
         pinned = [pin(engine, feed) for feed in feeds]
-        peer = stack.enter_context(polygraphy(path))
+        peer_name = "without CUDA graphs" if arguments.quick else "Polygraphy"
+        peer = stack.enter_context(Engine(path, max_graphs=0) if arguments.quick else polygraphy(path))
         expected = {name: array.copy() for name, array in peer(feeds[1]).items()}
-        if reference:
-            require_close("Polygraphy", fp32_outputs(reference, feeds[1]), expected, 30)
+        if arguments.reference:
+            require_close(peer_name, fp32_outputs(arguments.reference, feeds[1]), expected, 30)
         ways = {
             "floor": stack.enter_context(floor(engine, feeds[1])),
-            "Polygraphy": one_by_one(peer, feeds),
+            peer_name: one_by_one(peer, feeds),
             "NumPy to NumPy": one_by_one(engine, feeds),
             "from pinned buffers": one_by_one(engine, pinned),
             "streamed from NumPy": streamed(engine, feeds),
@@ -194,22 +196,31 @@ def memory_growth(path, calls):
 
 def findings(arguments):
     """What was measured, its target, and whether that is met."""
-    small = time_ways(arguments.batch_1, 1, 400, arguments.reference)
-    speedup, overhead = (
-        small["Polygraphy"] / small["NumPy to NumPy"],
-        small["NumPy to NumPy"] / small["floor"],
-    )
-    if open_gpu(0).has_graphs:
-        yield f"batch 1: {speedup:.2f}x Polygraphy", "at least 3.5x", speedup >= 3.5
-        yield f"batch 1: {overhead:.2f}x the floor", "at most 1.4x", overhead <= 1.4
-    else:
-        yield f"batch 1 without CUDA graphs: {speedup:.2f}x Polygraphy", "at least 1x", speedup >= 1
+    times = {1: time_ways(arguments.batch_1, 1, 400, arguments)}
     if arguments.batch_32:
-        large = time_ways(arguments.batch_32, LARGE_BATCH, 100, arguments.reference)
+        count = 40 if arguments.quick else 100
+        times[LARGE_BATCH] = time_ways(arguments.batch_32, LARGE_BATCH, count, arguments)
+    for batch, ways in times.items():
+        speedup = ways["NumPy to NumPy"] / ways["streamed from NumPy"]
+        yield f"batch {batch}, streamed from NumPy: {speedup:.2f}x plain calls", "at least 1x", speedup >= 1
+    if not arguments.quick:
+        yield from against_polygraphy(times[1], times.get(LARGE_BATCH))
+        yield from steadiness(arguments)
+
+
+def against_polygraphy(small, large):
+    ours = small["NumPy to NumPy"]
+    speedup, overhead = small["Polygraphy"] / ours, ours / small["floor"]
+    yield f"batch 1: {speedup:.2f}x Polygraphy", "at least 3.5x", speedup >= 3.5
+    yield f"batch 1: {overhead:.2f}x the floor", "at most 1.4x", overhead <= 1.4
+    if large:
         ours = large["streamed from pinned buffers"]
         speedup, overhead = large["Polygraphy"] / ours, ours / large["floor"]
         yield f"batch 32, streamed: {speedup:.2f}x Polygraphy", "at least 3x", speedup >= 3
         yield f"batch 32, streamed: {overhead:.2f}x the floor", "at most 1.2x", overhead <= 1.2
+
+
+def steadiness(arguments):
     first, second = (benchmark(arguments.batch_1, batch_sizes=[1])[0].compute.p50 for _ in range(2))
     apart = abs(first / second - 1)
     yield (
@@ -231,6 +242,7 @@ def main():
     parser.add_argument("batch_32", type=Path, nargs="?")
     parser.add_argument("--reference", type=Path, help="the FP32 ONNX model; needs onnxruntime")
     parser.add_argument("--calls", type=int, default=100_000, help="for the memory test; 0 leaves it out")
+    parser.add_argument("--quick", action="store_true", help="only streaming against plain calls")
     arguments = parser.parse_args()
     gpu, trt = open_gpu(0), compat.load(read_header(arguments.batch_1).runtime or "auto")
     print(f"{gpu.info.name}, {trt}, {gpu.binding}, Python {sys.version.split()[0]}")

@@ -13,7 +13,7 @@ from tests.runtime.requests import ranged
 from tests.support.exercises import query
 from tests.support.standin import running
 from tests.support.standin.device import COMPUTE_MS, COPY_MS
-from tests.support.standin.world import PLATFORMS, on
+from tests.support.standin.world import on
 
 BRIEF = {"warmup_seconds": 0, "seconds": 0}
 
@@ -27,8 +27,7 @@ def test_each_profile_is_timed_by_events_at_its_best_shapes(bench, world, affine
         assert row.frames_per_second == row.throughput * row.shapes["x"][0]
         assert next(iter(row.slowest_layers.items())) == ("sum", 5.0)
         assert row.device_memory > running.SCRATCH
-    has_graphs = PLATFORMS[".".join(world.api.version.split(".")[:2])] != "pycuda.driver"
-    assert {"CUDA graph" in row.method for row in rows} == {has_graphs}
+    assert all("CUDA graph" in row.method for row in rows)
     assert world.device.held() == {}
 
 
@@ -53,7 +52,7 @@ def test_varying_compute_time_is_flagged(affine_engine, world, monkeypatch):
     queue = world.device.queue
 
     def jittery(stream, work, milliseconds=0.0):
-        queue(stream, work, milliseconds * (1 + len(world.profiles_used) % 2 / 10))
+        queue(stream, work, milliseconds * (1 + world.device.replays % 2 / 10))
 
     monkeypatch.setattr(world.device, "queue", jittery)
     assert benchmark(affine_engine, batch_sizes=[1], **BRIEF)[0].unstable

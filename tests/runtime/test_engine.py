@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from planforge.runtime.cuda.driver import CudaError
+from planforge.runtime.cuda.libcuda import CudaError
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.inference.engine import Engine
 from tests.runtime.requests import affine, positives, ranged
@@ -24,8 +24,10 @@ def test_engine(exercise, affine_engine, world):
     assert not world.contexts
 
 
-@on("8.6", "11.4")
-def test_a_repeated_shape_is_replayed_from_a_graph(affine_engine, world):
+@on("8.5", "11.4")
+@pytest.mark.parametrize("cuda", [11020, 11040])
+def test_a_repeated_shape_is_replayed_from_a_graph(affine_engine, world, cuda):
+    world.device.cuda = cuda
     with Engine(affine_engine) as engine:
         for seed in range(5):
             check(query(2, seed), engine(query(2, seed)))
@@ -43,7 +45,17 @@ def test_graphs_are_kept_for_a_bounded_number_of_shapes(affine_engine, world):
     assert world.device.replays == 3
 
 
-@on("10.16")
+@on("8.5")
+def test_a_replay_that_fails_names_the_drivers_error(affine_engine, world):
+    with Engine(affine_engine) as engine:
+        engine(query(2)), engine(query(2))
+        handle, graph = world.device.graphs.popitem()
+        with pytest.raises(CudaError, match="CUDA_ERROR_INVALID_HANDLE"):
+            engine(query(2))
+        world.device.graphs[handle] = graph
+
+
+@on("8.5", "10.16")
 def test_an_engine_that_cannot_be_recorded_is_enqueued(affine_engine, world):
     world.capturable = False
     with Engine(affine_engine) as engine:
@@ -71,6 +83,14 @@ def test_pinned_inputs_are_uploaded_without_a_copy(affine_engine, world):
         pinned = engine.pinned_inputs()
         engine(pinned)
     assert sorted(world.device.uploaded_from) == sorted(array.ctypes.data for array in pinned.values())
+
+
+@on("11.4")
+def test_a_stream_hands_plain_arrays_to_the_driver_as_they_are(affine_engine, world):
+    with Engine(affine_engine) as engine:
+        plain = {name: np.ones_like(array) for name, array in engine.pinned_inputs().items()}
+        check(plain, *engine.stream([plain]))
+    assert sorted(world.device.uploaded_from) == sorted(array.ctypes.data for array in plain.values())
 
 
 @on("10.3")

@@ -86,6 +86,7 @@ def test_an_engine_computes_the_model_and_is_timed(real):
     for row in rows:
         assert 0 < row.compute.min <= row.compute.p50 < row.end_to_end.p50
         assert row.data == "samples"
+        assert "CUDA graph" in row.method
         assert row.slowest_layers
         assert row.sm_clock_mhz
 

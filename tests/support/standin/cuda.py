@@ -1,8 +1,10 @@
-"""The modules of cuda-bindings and pycuda, over the stand-in device."""
+"""The modules of cuda-bindings and pycuda, and the driver's library, over the stand-in device."""
 
+import ctypes
 import enum
 import types
 import weakref
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ulonglong, c_void_p
 
 import numpy as np
 
@@ -21,13 +23,6 @@ def bindings(device):
             return (Result.CUDA_SUCCESS,) if value is None else (Result.CUDA_SUCCESS, value)
 
         return call
-
-    def begin_capture(stream, mode):
-        device.streams[stream].recording = []
-
-    def end_capture(stream):
-        recording, device.streams[stream].recording = device.streams[stream].recording, None
-        return recording
 
     functions = {
         "cuInit": lambda flags: None,
@@ -50,26 +45,63 @@ def bindings(device):
         "cuStreamDestroy": lambda stream: device.free(stream, device.streams),
         "cuStreamSynchronize": device.synchronize,
         "cuStreamWaitEvent": lambda stream, event, flags: device.follow(event, stream),
-        "cuStreamBeginCapture": begin_capture,
-        "cuStreamEndCapture": end_capture,
         "cuEventCreate": lambda flags: device.create_event(not flags & 2),
         "cuEventDestroy": device.events.remove,
         "cuEventRecord": device.record,
         "cuEventSynchronize": device.wait,
         "cuEventElapsedTime": device.elapsed,
-        "cuGraphInstantiate": lambda recording, flags: device.instantiate(recording),
-        "cuGraphDestroy": lambda recording: None,
-        "cuGraphLaunch": device.replay,
-        "cuGraphExecDestroy": lambda graph: device.free(graph, device.graphs),
     }
     return types.SimpleNamespace(
         **{name: answer(function) for name, function in functions.items()},
         CUresult=Result,
-        CUstreamCaptureMode=types.SimpleNamespace(CU_STREAM_CAPTURE_MODE_RELAXED=2),
         CUdevice_attribute=types.SimpleNamespace(
             CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR=0, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR=1
         ),
     )
+
+
+def libcuda(device):
+    """C functions with the prototypes of cuda.h, which a caller must declare or lose half of each handle."""
+
+    def exported(function, *prototype):
+        def call(*arguments):
+            try:
+                function(*arguments)
+            except (AssertionError, KeyError):
+                return 400
+            return 0
+
+        return ctypes.cast(ctypes.CFUNCTYPE(c_int, *prototype)(call), ctypes.CFUNCTYPE(c_int))
+
+    def name_error(status, name):
+        name[0] = b"CUDA_ERROR_INVALID_HANDLE"
+
+    def begin_capture(stream, mode):
+        device.streams[stream].recording = []
+
+    def end_capture(stream, graph):
+        recording, device.streams[stream].recording = device.streams[stream].recording, None
+        graph[0] = device.add_graph(recording)
+
+    def instantiate(graph, recording, *options):
+        graph[0] = device.add_graph(device.graphs[recording])
+
+    def destroy(graph):
+        device.free(graph, device.graphs)
+
+    out = POINTER(c_void_p)
+    library = types.SimpleNamespace(
+        cuGetErrorName=exported(name_error, c_int, POINTER(c_char_p)),
+        cuStreamBeginCapture_v2=exported(begin_capture, c_void_p, c_int),
+        cuStreamEndCapture=exported(end_capture, c_void_p, out),
+        cuGraphInstantiate_v2=exported(instantiate, out, c_void_p, c_void_p, c_void_p, c_size_t),
+        cuGraphLaunch=exported(device.replay, c_void_p, c_void_p),
+        cuGraphDestroy=exported(destroy, c_void_p),
+        cuGraphExecDestroy=exported(destroy, c_void_p),
+    )
+    if device.cuda >= 11040:
+        library.cuGraphInstantiateWithFlags = exported(instantiate, out, c_void_p, c_ulonglong)
+    return library
 
 
 class PycudaError(Exception):

@@ -31,7 +31,7 @@ class Device:
     def __init__(self):
         self.memory, self.pinned, self.streams, self.events, self.graphs = {}, {}, {}, set(), {}
         self.uploaded_from, self.replays, self.limit = [], 0, 1 << 30
-        self._handles = itertools.count(100)
+        self._handles = itertools.count(1 << 40)
         self._thread = threading.local()
 
     @property
@@ -126,7 +126,7 @@ class Device:
         assert end.timed
         return end.stamp[0] - start.stamp[0]
 
-    def instantiate(self, recording):
+    def add_graph(self, recording):
         handle = next(self._handles)
         self.graphs[handle] = recording
         return handle

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from planforge.runtime.cuda import driver
+from planforge.runtime.cuda import driver, libcuda
 from planforge.runtime.device import host
 from planforge.runtime.tensorrt import compat, plugins
 from tests.support.standin import cuda
@@ -122,6 +122,7 @@ def install(version, monkeypatch, root):
     monkeypatch.setitem(sys.modules, "tensorrt", world.module())
     for name, binding in BINDINGS.items():
         monkeypatch.setitem(sys.modules, name, binding(world.device) if name == PLATFORMS[version] else None)
+    monkeypatch.setattr(libcuda, "load", lambda: cuda.libcuda(world.device))
     monkeypatch.delenv("PLANFORGE_CUDA", raising=False)
     monkeypatch.setattr(host, "ROOT", root)
     monkeypatch.setattr(plugins, "_loaded", {})

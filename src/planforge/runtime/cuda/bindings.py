@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import importlib
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 import numpy as np
 
-from planforge.runtime.cuda.driver import NO_TIMING, NON_BLOCKING, CudaError, Gpu, GpuInfo, Grid, NoGpuError
+from planforge.runtime.cuda.driver import NO_TIMING, NON_BLOCKING, Gpu, GpuInfo, Grid, NoGpuError
+from planforge.runtime.cuda.libcuda import CudaError
 
 
 def _import_driver() -> Any:
@@ -19,17 +18,10 @@ def _import_driver() -> Any:
         return importlib.import_module("cuda.cuda")  # before cuda-python 12.6
 
 
-@functools.lru_cache(maxsize=None)
-def _libcuda() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
 class BindingsGpu(Gpu):
     binding = "cuda-bindings"
-    has_graphs = True
 
     def __init__(self, index: int) -> None:
-        super().__init__()
         self._cu = cu = _import_driver()
         self._success = cu.CUresult.CUDA_SUCCESS
         try:
@@ -122,9 +114,7 @@ class BindingsGpu(Gpu):
         try:
             return float(self._check(self._cu.cuEventElapsedTime(start, end)))
         except RuntimeError:  # cuda-bindings 13 calls only cuEventElapsedTime_v2, which needs a 12.8 driver
-            milliseconds, events = ctypes.c_float(), (ctypes.c_void_p(int(event)) for event in (start, end))
-            status = _libcuda().cuEventElapsedTime(ctypes.byref(milliseconds), *events)
-            return float(self._check((self._cu.CUresult(status), milliseconds.value)))
+            return self.libcuda.elapsed(int(start), int(end))
 
     def load_kernel(self, ptx: bytes, name: str) -> Any:
         text = np.frombuffer(ptx + b"\0", np.uint8)
@@ -136,25 +126,3 @@ class BindingsGpu(Gpu):
         addresses = np.array([value.ctypes.data for value in values], np.uint64)
         sizes = (grid.blocks, 1, 1, grid.threads, 1, 1)
         self._check(self._cu.cuLaunchKernel(kernel, *sizes, 0, stream, addresses.ctypes.data, 0))
-
-    def capture(self, stream: int, enqueue: Callable[[], bool]) -> Any | None:
-        cu = self._cu
-        # Relaxed, or an allocation in any other thread of the process would fail while this one records.
-        self._check(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-        try:
-            queued = enqueue()
-        finally:
-            status, recording = cu.cuStreamEndCapture(stream)
-        if status != self._success:
-            return None
-        # CUDA 12's cuGraphInstantiate is CUDA 11's cuGraphInstantiateWithFlags.
-        instantiate = getattr(cu, "cuGraphInstantiateWithFlags", cu.cuGraphInstantiate)
-        status, graph = instantiate(recording, 0) if queued else (None, None)
-        cu.cuGraphDestroy(recording)
-        return graph if status == self._success else None
-
-    def replay(self, graph: Any, stream: int) -> None:
-        self._check(self._cu.cuGraphLaunch(graph, stream))
-
-    def destroy_graph(self, graph: Any) -> None:
-        self._check(self._cu.cuGraphExecDestroy(graph))

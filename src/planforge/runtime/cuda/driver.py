@@ -1,6 +1,6 @@
 """The little of CUDA that planforge needs, whichever Python binding serves it.
 
-Device pointers and streams are plain integers, as TensorRT takes them. Events, graphs and kernels are
+Device pointers and streams are plain integers, as TensorRT takes them. Events and kernels are
 opaque. Everything but the `GpuInfo` needs the context to be current: `with gpu:`.
 """
 
@@ -13,10 +13,11 @@ import weakref
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 import numpy as np
 
+from planforge.runtime.cuda.libcuda import Libcuda
 from planforge.runtime.errors import InputError, PlanforgeError
 
 NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: other libraries' work on the default stream does not hold ours up
@@ -25,10 +26,6 @@ NO_TIMING = 2  # CU_EVENT_DISABLE_TIMING
 
 class NoGpuError(PlanforgeError):
     """There is no GPU, no driver or no binding to reach them with."""
-
-
-class CudaError(PlanforgeError):
-    """A driver call failed."""
 
 
 @dataclass(frozen=True)
@@ -54,10 +51,10 @@ class Gpu(ABC):
 
     binding: str
     info: GpuInfo
-    has_graphs = False
 
-    def __init__(self) -> None:
-        self._pinned: set[int] = set()
+    @functools.cached_property
+    def libcuda(self) -> Libcuda:
+        return Libcuda()
 
     def _require_device(self, index: int, count: int) -> None:
         if not count:
@@ -96,22 +93,16 @@ class Gpu(ABC):
         address = self._allocate_host(max(size, 1))
         raw: Any = (ctypes.c_ubyte * max(size, 1)).from_address(address)
         memory = np.frombuffer(raw, np.uint8)
-        self._pinned.add(id(memory))
-        weakref.finalize(memory, self._unpin, id(memory), address).atexit = False
+        weakref.finalize(memory, self._unpin, address).atexit = False
         return memory[:size]
 
-    def is_pinned(self, array: np.ndarray) -> bool:
-        """Whether `array` is a contiguous view of what `pinned` gave."""
-        return id(array.base) in self._pinned and array.flags.c_contiguous
-
-    def _unpin(self, identity: int, address: int) -> None:
-        self._pinned.discard(identity)
+    def _unpin(self, address: int) -> None:
         with self:
             self._free_host(address)
 
     @abstractmethod
     def upload(self, pointer: int, array: np.ndarray, stream: int) -> None:
-        """Queue a copy of a contiguous array."""
+        """Queue a copy of a contiguous array. One that is not pinned is read before this returns."""
 
     @abstractmethod
     def download(self, array: np.ndarray, pointer: int, stream: int) -> None: ...
@@ -157,16 +148,6 @@ class Gpu(ABC):
     @abstractmethod
     def launch(self, kernel: Any, grid: Grid, arguments: Sequence[np.generic], stream: int) -> None:
         """Queue a kernel. Arguments are NumPy scalars; a pointer is a `np.uint64`."""
-
-    def capture(self, stream: int, enqueue: Callable[[], bool]) -> Any | None:
-        """Record what `enqueue` queues as a CUDA graph, without running it. None if that cannot be done."""
-        return None
-
-    def replay(self, graph: Any, stream: int) -> None:
-        raise CudaError(f"{self.binding} has no CUDA graphs.")
-
-    def destroy_graph(self, graph: Any) -> None:
-        raise CudaError(f"{self.binding} has no CUDA graphs.")
 
 
 class GpuResources(ExitStack):

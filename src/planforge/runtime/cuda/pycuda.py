@@ -1,4 +1,4 @@
-"""CUDA through pycuda, which has no CUDA graphs. Its objects free themselves, so they are kept by handle."""
+"""CUDA through pycuda. Its objects free themselves, so they are kept by handle."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from planforge.runtime.cuda.driver import NO_TIMING, NON_BLOCKING, CudaError, Gpu, GpuInfo, Grid, NoGpuError
+from planforge.runtime.cuda.driver import NO_TIMING, NON_BLOCKING, Gpu, GpuInfo, Grid, NoGpuError
+from planforge.runtime.cuda.libcuda import CudaError
 
 
 class PycudaGpu(Gpu):
     binding = "pycuda"
 
     def __init__(self, index: int) -> None:
-        super().__init__()
         try:
             self._cu = cu = importlib.import_module("pycuda.driver")
         except ImportError as error:

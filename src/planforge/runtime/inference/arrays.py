@@ -192,14 +192,14 @@ class Buffer:
             self._view = self._pinned[:count].reshape(shape)
         return self._view
 
-    def send(self, array: np.ndarray, stream: int, overlapped: bool = True) -> int:
+    def send(self, array: np.ndarray, stream: int) -> int:
         """Queue an upload, and return the device pointer.
 
-        An `overlapped` upload is staged in pinned memory. Otherwise the driver's own staging is faster.
+        The driver stages an array that is not pinned, and does so faster than a copy into pinned memory.
         """
         pointer = self.reserve(array.nbytes)
         if array.size:
-            if not (self._gpu.is_pinned(array) if overlapped else array.flags.c_contiguous):
+            if not array.flags.c_contiguous:
                 staged = self.on_host(array.shape)
                 staged[...] = array
                 array = staged

@@ -29,7 +29,7 @@ class _Binding:
     """One set of input and output addresses. A CUDA graph is valid only for those it captured."""
 
     calls: int = 0
-    graph: Any = None
+    graph: int | None = None
 
 
 class ExecutionContext:
@@ -103,7 +103,7 @@ class ExecutionContext:
             self.enqueue(addresses)  # lets TensorRT finish deferred work, which must not be captured
             self._record(binding)
         elif binding.graph is not None:
-            self._gpu.replay(binding.graph, self._stream)
+            self._gpu.libcuda.replay(binding.graph, self._stream)
         else:
             self.enqueue(addresses)
 
@@ -137,12 +137,12 @@ class ExecutionContext:
         self._drop_graph(binding)
         with trt.log.muted():
             if trt.can_capture(context, stream):
-                binding.graph = self._gpu.capture(stream, lambda: context.execute_async_v3(stream))
+                binding.graph = self._gpu.libcuda.capture(stream, lambda: context.execute_async_v3(stream))
 
     def _drop_graph(self, binding: _Binding) -> None:
         graph, binding.graph = binding.graph, None
         if graph is not None:
-            self._gpu.destroy_graph(graph)
+            self._gpu.libcuda.destroy_graph(graph)
 
     def _forget_graphs(self) -> None:
         while self._bindings:
@@ -184,7 +184,7 @@ class ContextPool:
         self.stream = resources.stream()
         self.scratch_size = loaded.trt.scratch_size(loaded.engine)
         self._scratch = resources.memory(self.scratch_size)
-        self._max_graphs = max_graphs if loaded.gpu.has_graphs else 0
+        self._max_graphs = max_graphs
         self._contexts: list[ExecutionContext] = []
         self._bound: OrderedDict[Shapes, ExecutionContext] = OrderedDict()
 

@@ -36,11 +36,9 @@ class QuerySlot:
         self.ends = [resources.event(timed=True) for _ in range(3)]
         self.results: list[np.ndarray] = []
 
-    def upload(self, arrays: Sequence[Array], stream: int, overlapped: bool = True) -> list[int]:
+    def upload(self, arrays: Sequence[Array], stream: int) -> list[int]:
         return [
-            self._borrow(array, buffer)
-            if isinstance(array, DeviceArray)
-            else buffer.send(array, stream, overlapped)
+            self._borrow(array, buffer) if isinstance(array, DeviceArray) else buffer.send(array, stream)
             for buffer, array in zip(self.inputs, arrays)
         ]
 
@@ -130,7 +128,7 @@ class Executor:
                 self._no_targets if out is None else self.outputs.take_outputs(out, context.output_shapes)
             )
             try:
-                shapes = slot.compute(context, slot.upload(arrays, stream, overlapped=False), targets)
+                shapes = slot.compute(context, slot.upload(arrays, stream), targets)
                 results = slot.download(shapes, targets, stream)
             finally:
                 self.gpu.synchronize(stream)  # even after an error, the GPU must be done with the arrays
@@ -162,11 +160,7 @@ class Executor:
         self, queries: Iterable[Any], slots: list[QuerySlot], timed: bool
     ) -> Iterator[QuerySlot]:
         for query, slot in zip(queries, itertools.cycle(slots)):
-            arrays = self.inputs.take_inputs(query)
-            self._submit(slot, arrays, timed)
-            borrowed = any(isinstance(array, DeviceArray) for array in arrays)
-            with self:
-                self.gpu.wait(slot.ends[1 if borrowed else 0])
+            self._submit(slot, self.inputs.take_inputs(query), timed)
             yield slot
 
     def take_slot(self) -> QuerySlot:
@@ -175,6 +169,8 @@ class Executor:
         return QuerySlot(self._resources, self.inputs, self.outputs)
 
     def _submit(self, slot: QuerySlot, arrays: Sequence[Array], timed: bool) -> None:
+        """Queue a query's three stages, and wait until its arrays have been read."""
+
         def begin(stage: int) -> int:
             stream = self._streams[stage]
             if stage:
@@ -191,6 +187,8 @@ class Executor:
             shapes = slot.compute(context, addresses, self._no_targets)
             slot.results = slot.download(shapes, self._no_targets, begin(2))
             self.gpu.record(slot.ends[2], self._streams[2])
+            borrowed = any(isinstance(array, DeviceArray) for array in arrays)
+            self.gpu.wait(slot.ends[1 if borrowed else 0])
 
     def _collect(self, slot: QuerySlot, read: Callable[[QuerySlot], Result]) -> Result:
         with self:
