@@ -16,7 +16,7 @@ from planforge.precision.float import casts
 from planforge.precision.formats import WITH_QDQ
 from planforge.precision.plan import PrecisionPlan, is_prequantized, make_plan
 from planforge.precision.quantize import implicit, qdq
-from planforge.precision.quantize.placement import place, shared_ranges
+from planforge.precision.quantize.placement import place
 from planforge.precision.recipe import Recipe
 from planforge.precision.summary import Lift, Summary, total_shares
 from planforge.runtime.messages import Typing
@@ -132,11 +132,10 @@ def _least_opset(recipe: Recipe, prequantized: bool) -> int:
 
 
 def _write_qdq(model: ir.Model, source: SourceModel, plan: PrecisionPlan) -> None:
-    recipe, ranges = source.recipe, source.recipe.ranges or {}
+    recipe = source.recipe
     quantizer = qdq.Quantizer(model, source.scaling)
-    readers = place(model.graph, plan, ranges)
-    for value, amax in shared_ranges(readers, ranges).items():
-        quantizer.activation(value, amax, readers[value])
+    for pair in place(model.graph, plan, recipe):
+        quantizer.activation(pair.value, pair.amax, pair.readers)
     for node in list(model.graph.all_nodes()):
         if name_of(node) in plan.quantized:
             quantizer.weights(node, source.rounded.get(name_of(node)))

@@ -77,6 +77,9 @@ else:
 Quantization = Literal["qdq", "cache"]
 """How ranges reach TensorRT: as Q/DQ nodes in the graph, or as a calibration cache beside it."""
 
+Placement = Literal["fused", "inputs"]
+"""Where Q/DQ nodes go: wherever they keep the ops between two layers quantized, or only before layers."""
+
 TypingMode = Literal["auto", "strong", "weak"]
 """Where TensorRT takes precision from: the graph's own types, or builder flags and pinned nodes."""
 
@@ -88,6 +91,10 @@ class KeepFp32(Settings):
     """ONNX op types, such as Softmax."""
     names: Annotated[tuple[str, ...], OneOrMore] = ()
     """Node names, in which `*` and `?` are wildcards. Each must match at least one node."""
+
+
+class KeepFp16(KeepFp32):
+    """Layers that are not quantized."""
 
 
 def named_where(holds: Callable[[PrecisionFormat], bool]) -> str:

@@ -40,7 +40,7 @@ def make_plan(model: ir.Model, recipe: Recipe, original_fp32: frozenset[str]) ->
     """Plan for a model that is all FP32. The nodes of `original_fp32` stay in FP32."""
     plan = PrecisionPlan()
     nodes = [node for node in model.graph.all_nodes() if node.op_type != "Constant"]
-    plan.keep(_kept_by_user(nodes, recipe.keep_fp32, plan.warnings))
+    plan.keep(_named_by("keep_fp32", recipe.keep_fp32, nodes, plan.warnings))
     plan.keep({lift.node: lift.why for lift in recipe.lifted if lift.to == "fp32"})
     if recipe.floats != "fp32":
         plan.keep(dict.fromkeys(original_fp32, "the model has it in FP32"))
@@ -60,13 +60,13 @@ def is_prequantized(model: ir.Model) -> bool:
     return any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes())
 
 
-def _kept_by_user(nodes: list[ir.Node], keep: KeepFp32, warnings: list[str]) -> dict[str, str]:
+def _named_by(key: str, keep: KeepFp32, nodes: list[ir.Node], warnings: list[str]) -> dict[str, str]:
     reasons = {}
     for op_type in keep.op_types:
         matches = [name_of(node) for node in nodes if node.op_type.lower() == op_type.lower()]
         if not matches:
-            warnings.append(f"keep_fp32 names the op type {op_type}, which the graph does not have.")
-        reasons.update(dict.fromkeys(matches, f"keep_fp32 names the op type {op_type}"))
+            warnings.append(f"{key} names the op type {op_type}, which the graph does not have.")
+        reasons.update(dict.fromkeys(matches, f"{key} names the op type {op_type}"))
     names = [name_of(node) for node in nodes]
     for pattern in keep.names:
         # Not fnmatch: exporters put square brackets in names.
@@ -74,10 +74,10 @@ def _kept_by_user(nodes: list[ir.Node], keep: KeepFp32, warnings: list[str]) -> 
         if not (matches := list(filter(wildcards.fullmatch, names))):
             nearest = ", ".join(map(repr, difflib.get_close_matches(pattern, names, cutoff=0)))
             raise InputError(
-                f"keep_fp32: no node is named {pattern!r}; the nearest names are {nearest}. "
+                f"{key}: no node is named {pattern!r}; the nearest names are {nearest}. "
                 "Correct it or remove it. Nodes that were folded or fused away cannot be named."
             )
-        reasons.update(dict.fromkeys(matches, f"keep_fp32 names {pattern}"))
+        reasons.update(dict.fromkeys(matches, f"{key} names {pattern}"))
     return reasons
 
 
@@ -89,6 +89,7 @@ def _choose_quantized(nodes: list[ir.Node], recipe: Recipe, plan: PrecisionPlan)
             "Name a calibration dataset or an existing cache."
         )
     lifted = {lift.node: lift.why for lift in recipe.lifted}
+    lifted |= _named_by("keep_fp16", recipe.keep_fp16, nodes, plan.warnings)
     layers = [node for node in nodes if node.op_type in ops.LAYERS and name_of(node) not in plan.kept]
     unranged = []
     for layer in layers:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 from planforge.precision.formats import (
     FORMATS,
+    KeepFp16,
     KeepFp32,
+    Placement,
     Precision,
     PrecisionFormat,
     Quantization,
@@ -35,6 +37,8 @@ class Recipe:
     """Typical shapes of dynamic inputs, for counting each layer's compute."""
     typing: TypingMode = "auto"
     """`auto` means strong typing wherever the target and the other settings allow it."""
+    placement: Placement = "fused"
+    keep_fp16: KeepFp16 = field(default_factory=KeepFp16)
 
     @property
     def format(self) -> PrecisionFormat:

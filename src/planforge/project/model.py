@@ -18,7 +18,7 @@ from planforge.calibration.cache import Method
 from planforge.datasets.inputs import ImageSize
 from planforge.datasets.settings import ImageSettings
 from planforge.locations import PathOrUrl
-from planforge.precision.formats import WITH_QDQ, Precision, Quantization, named_where
+from planforge.precision.formats import WITH_QDQ, KeepFp16, Placement, Precision, Quantization, named_where
 from planforge.project.tuning import Tuning
 from planforge.settings import (
     AnyCase,
@@ -243,10 +243,16 @@ class Variant(Budget):
     """Run in FP16 what does not run in INT8 or FP8."""
     calibration: RangeSettings | None = None
     """A calibration method for this variant alone. It reuses the model's statistics."""
+    placement: Annotated[Placement, AnyCase] = "fused"
+    """Put Q/DQ nodes wherever they keep the ops between two layers quantized, or only on layers' inputs."""
+    keep_fp16: KeepFp16 = KeepFp16()
+    """Layers that are not quantized."""
 
     @model_validator(mode="after")
     def _quantizes(self) -> Self:
-        idle = sorted(self.model_fields_set & {"quantization", "fp16", "calibration"})
+        idle = sorted(
+            self.model_fields_set & {"quantization", "fp16", "calibration", "placement", "keep_fp16"}
+        )
         if idle and self.precision not in WITH_QDQ:
             quantized = named_where(lambda each: each.uses_qdq)
             raise ValueError(f"`{idle[0]}` applies to {quantized}, not to {self.precision}; remove it")

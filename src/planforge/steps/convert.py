@@ -4,7 +4,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from planforge.graph.signature import require_buildable
-from planforge.precision.formats import FORMATS, WITH_RANGES, KeepFp32, Precision, Quantization, TypingMode
+from planforge.precision.formats import (
+    FORMATS,
+    WITH_RANGES,
+    KeepFp16,
+    KeepFp32,
+    Placement,
+    Precision,
+    Quantization,
+    TypingMode,
+)
 from planforge.precision.summary import Summary
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Fingerprint, Profile
@@ -42,6 +51,8 @@ class ConvertConfig(StepConfig, frozen=True):
     keep_fp32: KeepFp32
     search: AccuracyBudget | None
     typing: TypingMode = "auto"
+    placement: Placement = "fused"
+    keep_fp16: KeepFp16 = KeepFp16()
 
 
 class ConvertFacts(Facts, frozen=True):
@@ -119,6 +130,8 @@ class ConvertStep(VariantStep):
             keep_fp32=settings.keep_fp32,
             search=self.plan.search_budget if self._searches else None,
             typing=self._typing or (settings.typing if len(self.typings) > 1 else "auto"),
+            placement=settings.placement,
+            keep_fp16=settings.keep_fp16,
         )
 
     @cached_property

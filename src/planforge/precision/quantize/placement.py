@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -9,23 +10,66 @@ from planforge.calibration.cache import usable
 from planforge.graph.nodes import name_of
 from planforge.precision import ops
 from planforge.precision.plan import PrecisionPlan
+from planforge.precision.recipe import Recipe
 
 Readers = dict[ir.Value, list[ir.Node]]
 """Each tensor to quantize, with the nodes that are to read it quantized."""
 
 _WIDEST_SHARING = 4.0  # a range may widen by this factor (two bits) to share a scale
+_READ_QUANTIZED = {"MaxPool", "Resize", "Split", "Slice"}
 
 
-def place(graph: ir.Graph, plan: PrecisionPlan, ranges: Mapping[str, float]) -> Readers:
+@dataclass(frozen=True)
+class Pair:
+    """A Q node and its DQ node."""
+
+    value: ir.Value
+    amax: float
+    readers: list[ir.Node]
+
+
+def place(graph: ir.Graph, plan: PrecisionPlan, recipe: Recipe) -> list[Pair]:
+    ranges = recipe.ranges or {}
     readers: Readers = defaultdict(list)
     depths: dict[ir.Value, int] = {}
     for node in graph.all_nodes():
         depth = max((depths.get(value, 0) for value in ops.activations(node)), default=0)
         depths.update(dict.fromkeys(node.outputs, depth + (node.op_type in ops.LAYERS)))
-        value = _quantized_input(node, plan, depths)
-        if value is not None and usable(ranges.get(name_of(value))):
+        if (value := _quantized_input(node, plan, depths)) is not None:
             readers[value].append(node)
-    return dict(readers)
+    if recipe.placement == "fused":
+        _quantize_between_layers(graph, plan, readers)
+    ranged = [value for value in readers if usable(ranges.get(name_of(value)))]
+    return [Pair(value, amax, readers[value]) for value, amax in _shared_ranges(ranged, ranges).items()]
+
+
+def _quantize_between_layers(graph: ir.Graph, plan: PrecisionPlan, readers: Readers) -> None:
+    nodes = [node for node in graph.all_nodes() if name_of(node) not in plan.kept]
+    carrying: set[ir.Node] = set()
+    for node in reversed(nodes):
+        is_wanted = all(
+            not value.is_graph_output()
+            and all(user in carrying or user in readers.get(value, ()) for user in value.consumers())
+            for value in node.outputs
+        )
+        if not is_wanted:
+            continue
+        inputs = ops.activations(node)
+        if node.op_type == "Add" and any(node in readers.get(value, ()) for value in inputs):
+            for value in inputs:
+                if node not in readers.get(value, ()) and ops.made_by(value) in ops.ACTIVATIONS | {"Mul"}:
+                    readers[value].append(node)
+        elif _selects(node) and inputs:
+            carrying.add(node)
+    for node in filter(carrying.__contains__, nodes):
+        for value in dict.fromkeys(ops.activations(node)):
+            if node.op_type in _READ_QUANTIZED:
+                readers[value].append(node)
+
+
+def _selects(node: ir.Node) -> bool:
+    is_nearest = node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest"
+    return is_nearest or node.op_type in ops.COMMUTING
 
 
 def _quantized_input(node: ir.Node, plan: PrecisionPlan, depths: Mapping[ir.Value, int]) -> ir.Value | None:
@@ -59,7 +103,7 @@ def _feeds_layer(node: ir.Node, quantized: Collection[str]) -> bool:
     )
 
 
-def shared_ranges(values: Collection[ir.Value], ranges: Mapping[str, float]) -> dict[ir.Value, float]:
+def _shared_ranges(values: Collection[ir.Value], ranges: Mapping[str, float]) -> dict[ir.Value, float]:
     """Give one range to tensors that hold the same values, such as a Concat's input and output.
 
     With two scales, their producer would have to write floats, and each Q node would run as its own kernel.
@@ -86,7 +130,7 @@ def _origins(value: ir.Value) -> Iterator[ir.Value]:
     while pending:
         value = pending.pop()
         node = value.producer()
-        if node is None or node.op_type not in ops.COMMUTING:
+        if node is None or not _selects(node):
             yield value
         else:
             pending += [source for source in ops.activations(node) if source not in seen]

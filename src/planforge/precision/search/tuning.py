@@ -75,7 +75,7 @@ def with_better_ranges(
 
     A histogram cannot show that a classifier's last layers depend on their outliers while its first do not.
     """
-    names = list(map(name_of, place(source.model.graph, source.plan(), source.recipe.ranges or {})))
+    names = [name_of(pair.value) for pair in place(source.model.graph, source.plan(), source.recipe)]
     segments = min(len(names), trials // 2)
     best = noise_of(source) if segments else 0.0
     for segment in reversed(np.array_split(np.array(names, object), segments) if segments else []):

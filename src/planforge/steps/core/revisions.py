@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from planforge.datasets.inputs import Input
 from planforge.graph.signature import Signature
-from planforge.precision.formats import Precision
+from planforge.precision.formats import Precision, needs_ranges
 from planforge.runtime.messages import Fingerprint
 from planforge.sources.files import Selection, Sources
 
@@ -21,10 +21,12 @@ REVISIONS = {
     "group_normalisation": "GroupNormalization is written out",
     "int8_weights": "INT8 weights are rewritten for TensorRT 8",
     "labels": "a gate that the labels cannot check fails",
+    "placement": "Q/DQ nodes keep more of the graph fused",
     "plain_scatter": "a scatter's idle `reduction` is dropped",
     "rows": "each row of a stacked file is a sample",
     "sequence_lengths": "recurrent layers with lengths stay in FP32",
 }
+_BREAK_FUSIONS = {"Concat", "HardSwish", "LeakyRelu", "Mish", "Resize", "Sigmoid", "Slice", "Split"}
 
 
 def of_graph(
@@ -41,7 +43,10 @@ def of_graph(
         "plain_scatter": (10,) <= release < (10, 9),
         "sequence_lengths": precision != "fp32" and release >= (10,),
     }
-    return (quirk for quirk in signature.quirks if spoiled.get(quirk))
+    yield from (quirk for quirk in signature.quirks if spoiled.get(quirk))
+    operators = signature.operators
+    if needs_ranges(precision, operators) and "Conv" in operators and operators.keys() & _BREAK_FUSIONS:
+        yield "placement"
 
 
 def of_samples(sources: Sources, samples: Selection | None, inputs: Iterable[Input]) -> Iterable[str]:

@@ -96,6 +96,8 @@ def _recipe(step: ConvertStep, cache: CalibrationCache | None, statistics: Stati
         observed=statistics.amax if statistics else None,
         shapes={name: each.opt for name, each in config.profiles[0].items()},
         typing=first_typing(device) if config.typing == "auto" else config.typing,
+        placement=config.placement,
+        keep_fp16=config.keep_fp16,
     )
 
 
