@@ -19,7 +19,7 @@ from planforge.planning.planner import Planner
 from planforge.planning.status import engine_statuses
 from planforge.project.loader import load_project
 from planforge.steps.convert import ConvertFacts, ConvertStep
-from planforge.steps.engine import offer_timing_cache
+from planforge.steps.timing_cache import offer_timing_cache
 from planforge.store.manifest import Slot
 from planforge.store.store import Store
 

@@ -109,10 +109,14 @@ def _graph(store: Store, manifest: Manifest) -> Metadata:
 
 def _engine(store: Store, manifest: Manifest) -> Metadata:
     facts = EngineFacts.of(manifest)
+    unasked = facts.unasked_fp32
     return {
         **origin(store, manifest),
         "runtime": EngineConfig.of(manifest).device.version,
         "compute": _shares(facts.shares),
+        "layers": facts.layers,
+        "reformats": facts.reformats,
+        "unasked_fp32": table([{"layer": name} for name in unasked]) if unasked else None,
         "inputs": tensors(facts.inputs),
         "outputs": tensors(facts.outputs),
     }

@@ -12,7 +12,7 @@ from planforge.planning.planner import Failures
 from planforge.planning.watcher import Failure
 from planforge.runtime.errors import InputError
 from planforge.steps.accuracy import AccuracyStep
-from planforge.steps.engine import offer_timing_cache
+from planforge.steps.timing_cache import offer_timing_cache
 from planforge.store.manifest import Slot
 from planforge.store.store import Store
 from tests.support import models

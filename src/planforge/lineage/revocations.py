@@ -52,6 +52,10 @@ class Revocations:
                 found[own.sha256] = replace(first, steps=first.steps + own.steps) if first else own
         return found
 
+    @property
+    def makers(self) -> dict[str, list[str]]:
+        return {digest: revocation.steps for digest, revocation in self.by_digest.items()}
+
     def reread(self) -> None:
         self._behind.clear()
         for stale in ("snapshot", "by_digest"):

@@ -8,6 +8,7 @@ from itertools import chain
 from planforge.datasets.sources import counted
 from planforge.lineage.ancestry import Ancestry, SourceFile, files_of, products
 from planforge.steps.registry import STEPS
+from planforge.steps.timing_cache import READ
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
@@ -80,7 +81,7 @@ class LineageGraph:
         for parent in step.parents.values():
             self._children[parent].append(step)
         for role, digest in products(step).items():
-            (self._readers if role == "timing_cache_read" else self._makers)[digest].append(step)
+            (self._readers if role.startswith(READ) else self._makers)[digest].append(step)
         for source in self._files(step):
             self._name(source)
             self._readers[source.sha256].append(step)

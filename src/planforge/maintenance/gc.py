@@ -7,7 +7,7 @@ kill only leaves more to free.
 
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,7 +23,8 @@ from planforge.releases.live import graphs_to_keep
 from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.files import TEMPORARY_PREFIX, abandoned_partials
 from planforge.steps.core.step import REFERENCE_VARIANT, with_ancestors
-from planforge.steps.engine import EngineStep, timing_cache_lender
+from planforge.steps.engine import EngineStep
+from planforge.steps.timing_cache import LEFT, cache_name, cache_objects
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
@@ -132,25 +133,17 @@ def results(planner: Planner) -> list[Manifest]:
 
 def for_building(planner: Planner) -> set[str]:
     """The objects that builds need: those of each result and its ancestors, and timing caches."""
-    ancestry, offered = Ancestry(planner.store), planner.store.notes("offered")
-    needed = {offered.read(name, str) for name in offered.names()}
-    needed.update(lender.state.get("timing_cache") for lender in _lenders(planner))
+    ancestry, steps = Ancestry(planner.store), list[Manifest]()
     for result in results(planner):
-        line = [result]
-        with suppress(DamagedRecordError):
-            line = ancestry.line(result)
-        needed.update(
-            digest for step in line for digest in (*step.outputs.values(), step.state.get("timing_cache"))
-        )
-    return set(filter(None, needed))
-
-
-def _lenders(planner: Planner) -> Iterator[Manifest]:
-    """Other machines' engines whose timing caches were fetched for builds that are still to come."""
-    for status in engine_statuses(planner):
-        for step in status.due:
-            if isinstance(step, EngineStep) and (lender := timing_cache_lender(planner.store, step.slot)):
-                yield lender
+        try:
+            steps += ancestry.line(result)
+        except DamagedRecordError:
+            steps.append(result)
+    due = (step for status in engine_statuses(planner) for step in status.due if isinstance(step, EngineStep))
+    caches = {cache_name(step.slot, step.settings) for step in due}
+    caches |= {cache_name(step.slot, step.settings) for step in steps if LEFT in step.state}
+    made = (digest for step in steps for digest in (*step.outputs.values(), step.state.get(LEFT)))
+    return set(filter(None, made)) | cache_objects(planner.store, caches)
 
 
 def kept_releases(project: ProjectSettings, ledger: Ledger) -> Iterator[str]:

@@ -13,12 +13,14 @@ from planforge.releases.ledger import Ledger
 from planforge.releases.release import PROVENANCE_FILES
 from planforge.runtime.files import sha256
 from planforge.runtime.progress import SILENT, Reporter
+from planforge.steps.timing_cache import cache_objects
 from planforge.store.blobs import Blobs, DamagedRecordError
 from planforge.store.store import Store
 
 _REBUILD = "`planforge build` makes it again"
 _PULL = "`planforge pull` fetches it again"
 _RESTORE = "restore it from a backup"
+_TIMINGS_LOST = "it is a timing cache, so the next build on its device will take longer"
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,11 @@ def verify(planner: Planner, accept_edits: bool = False, reporter: Reporter = SI
         ),
         *(Problem(str(path), "edited", _PULL) for snapshot in snapshots for path in snapshot.damaged),
     ]
-    harmless = dict.fromkeys(set(damaged) - needed.keys(), "nothing depends on it")
+    caches = cache_objects(store)
+    harmless = {
+        digest: _TIMINGS_LOST if digest in caches else "nothing depends on it"
+        for digest in set(damaged) - needed.keys()
+    }
     return Verified(len(objects), len(records), problems, list(_problems(store.objects, objects, harmless)))
 
 

@@ -24,7 +24,8 @@ from planforge.runtime.files import write_atomically
 from planforge.runtime.progress import Reporter
 from planforge.steps.accuracy import AccuracyFacts, AccuracyStep
 from planforge.steps.convert import ConvertStep
-from planforge.steps.engine import EngineStep, offer_timing_cache
+from planforge.steps.engine import EngineStep
+from planforge.steps.timing_cache import offer_timing_cache
 
 # What a transformer wants: exact FP32 where it is FP32, and one stream so that CUDA graphs can replay it.
 _FOR_TOKENS = {"tf32": False, "optimization_level": 3, "aux_streams": 0, "profiling_verbosity": "detailed"}

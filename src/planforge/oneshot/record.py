@@ -43,6 +43,9 @@ class Record:
     typing: str | None
     accuracy: dict[str, Any]
     warnings: list[str]
+    layers: int | None = None
+    reformats: int | None = None
+    unasked_fp32: tuple[str, ...] | None = None
 
     @property
     def check(self) -> AccuracyFacts:
@@ -90,4 +93,7 @@ def record_of(
         typing=facts.typing,
         accuracy=accuracy.stored(),
         warnings=[*ConvertFacts.of(graph).warnings, *facts.warnings],
+        layers=facts.layers,
+        reformats=facts.reformats,
+        unasked_fp32=facts.unasked_fp32,
     )

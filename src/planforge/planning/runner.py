@@ -3,11 +3,9 @@
 import errno
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib import metadata
 from pathlib import Path
-
-from filelock import Timeout
 
 from planforge import __version__
 from planforge.planning.fetching import remote_of
@@ -108,7 +106,7 @@ class Runner:
             parents[CANDIDATE + name] = self._reuse_or_run(candidate, candidate.key(own), own, is_head=False)
             return parents[CANDIDATE + name]
 
-        devices, is_revoked = self._planner.devices, self._planner.revocations.spoil
+        devices, revoked = self._planner.devices, self._planner.revocations.makers
         return StepContext(
             step.slot.target,
             parents,
@@ -118,7 +116,7 @@ class Runner:
             scratch,
             reporter,
             run_candidate,
-            is_revoked,
+            revoked,
         )
 
     def _commit(self, step: Step, key: str, context: StepContext) -> Manifest:
@@ -157,18 +155,9 @@ class Runner:
             if path
         }
 
-    @contextmanager
-    def _sole_maker(self, key: str, reporter: Reporter) -> Iterator[None]:
-        lock = self._store.lock(key)
-        try:
-            lock.acquire(timeout=2)
-        except Timeout:
-            reporter.log("info", "waiting for another run that is making the same thing")
-            lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
+    def _sole_maker(self, key: str, reporter: Reporter) -> AbstractContextManager[None]:
+        waiting = "waiting for another run that is making the same thing"
+        return self._store.turn(key, lambda: reporter.log("info", waiting))
 
 
 def _version(distribution: str) -> str:

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, Field, StrictBool
 
 from planforge.steps.engine import EngineStep
 from planforge.steps.registry import STEPS
+from planforge.steps.timing_cache import LEFT, cache_name
 from planforge.store.documents import digest_of, typed
 from planforge.store.journals import LEDGER, REVOCATIONS
 from planforge.store.manifest import Manifest, Slot
@@ -30,9 +31,9 @@ def pointed_at(names: Iterable[str]) -> list[tuple[str | None, str]]:
     return [(match[1], match[3]) for match in reversed(matches)]
 
 
-def engine_subject(slot: Slot, settings: dict[str, Any]) -> str:
-    """The engines that can use each other's timing caches."""
-    return digest_of([slot, settings.get("device")])
+def engine_subjects(slot: Slot, settings: dict[str, Any]) -> list[str]:
+    """The engines that share a timing cache, and those of the slot, which is all that version 0.2 lists."""
+    return list(dict.fromkeys([cache_name(slot, settings), digest_of([slot, settings["device"]])]))
 
 
 def pointers_to(step: Manifest) -> Iterable[tuple[str, str]]:
@@ -40,8 +41,9 @@ def pointers_to(step: Manifest) -> Iterable[tuple[str, str]]:
     yield RESULTS, pointer(step.key, step.created, step.id)
     if "engine" in step.parents:
         yield FINDINGS, pointer(step.parents["engine"], step.created, step.id)
-    if step.slot.kind == EngineStep.kind and "timing_cache" in step.state:
-        yield ENGINES, pointer(engine_subject(step.slot, step.settings), step.created, step.id)
+    if step.slot.kind == EngineStep.kind and LEFT in step.state:
+        for subject in engine_subjects(step.slot, step.settings):
+            yield ENGINES, pointer(subject, step.created, step.id)
 
 
 def _time(value: str) -> str:

@@ -2,21 +2,25 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
+from itertools import islice
 from typing import TypeVar
 
 from planforge.lineage.revocations import Revocations
 from planforge.remote.fetcher import HEALING, Fetcher
 from planforge.remote.files import RemoteError, RemoteFiles
-from planforge.remote.layout import DEVICES, ENGINES, RESULTS, engine_subject, pointed_at
+from planforge.remote.layout import DEVICES, ENGINES, RESULTS, engine_subjects, pointed_at
 from planforge.runtime.progress import Reporter
 from planforge.sources.devices import Devices
 from planforge.steps.core.step import Step
-from planforge.steps.engine import EngineStep, lend_timing_cache
+from planforge.steps.engine import EngineStep
+from planforge.steps.timing_cache import LEFT, CachePart, TimingCache, caches_read
 from planforge.store.journals import REVOCATIONS
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
 Value = TypeVar("Value")
+LATEST_ENGINES = 16
+"""How many are looked at for timings. Each one's cache holds most of those before it."""
 
 
 class RemoteResults:
@@ -78,18 +82,24 @@ class RemoteResults:
         return self._attempt(fetch)
 
     def timing_cache(self, step: Step) -> None:
-        """Fetch the cache of the last such engine that was pushed, for a build that would start cold."""
+        """Add the caches of the last engines that were pushed to the one that a build will start from."""
+        if isinstance(step, EngineStep):
+            self._attempt(lambda: self._fetch_timings(step))
 
-        def fetch() -> None:
-            for engine in self.fetcher.listed(ENGINES, engine_subject(step.slot, step.settings)):
-                if self._revocations.spoil(engine):  # later engines' caches began from its own
+    def _fetch_timings(self, step: EngineStep) -> None:
+        fetcher, covered = self.fetcher, set[str]()  # connecting brings the revocations
+        cache = TimingCache(self._store, step.slot, step.settings, self._revocations.makers)
+        for subject in engine_subjects(step.slot, step.settings):
+            for engine in islice(fetcher.listed(ENGINES, subject), LATEST_ENGINES):
+                if not cache.is_shared and any(self._store.holds(part.digest) for part in cache.parts()):
                     return
-                if (cache := engine.state.get("timing_cache")) and not self.fetcher.fetch_objects([cache]):
-                    lend_timing_cache(self._store, step.slot, engine)
-                    return
-
-        if isinstance(step, EngineStep) and not step.has_timing_cache(self._store):
-            self._attempt(fetch)
+                if not ((part := CachePart.left_by(engine)) and cache.suits(engine) and cache.admits(part)):
+                    continue
+                if part.digest not in covered and not cache.has_merged(part):
+                    if fetcher.fetch_objects([part.digest]):
+                        continue
+                    cache.add(part, replacing=caches_read(engine))
+                covered.update([part.digest, *caches_read(engine)])
 
     def device(self, devices: Devices, target: str) -> None:
         """Fetch what was last seen of a target's device by any machine that pushed."""
@@ -104,7 +114,7 @@ class RemoteResults:
 
     def _companions(self, result: Manifest) -> Iterator[str]:
         """Its timing cache, and what its candidates made. It can be reused without them."""
-        yield from filter(None, [result.state.get("timing_cache")])
+        yield from filter(None, [result.state.get(LEFT)])
         for role in result.parents.keys() - result.needed:
             yield from self._store.manifest(result.parents[role]).outputs.values()
 

@@ -49,6 +49,9 @@ class Row:
     share_basis: Literal["engine", "planned"] | None = None
     share_other: float | None = None
     lifted_layers: int | None = None
+    engine_layers: int | None = None
+    reformats: int | None = None
+    unasked_fp32_layers: int | None = None
     engine_bytes: int | None = None
     build_seconds: float | None = None
     warm_build: bool | None = None

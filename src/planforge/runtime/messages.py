@@ -182,6 +182,7 @@ class Layer:
     kind: str
     precision: str | None
     nodes: tuple[str, ...] = ()
+    reads_input: bool = False  # of the engine, whose type need not be the one that the layer computes in
 
     @property
     def computes(self) -> bool:
@@ -199,6 +200,7 @@ class Built:
     outputs: tuple[TensorSpec, ...]
     layers: tuple[Layer, ...] = ()  # empty where there is no GPU to load the engine
     warnings: tuple[str, ...] = ()
+    refused_caches: tuple[int, ...] = ()  # places among the request's `timing_caches`
 
 
 @dataclass(frozen=True)
@@ -294,8 +296,13 @@ class Build(Request[Built]):
     options: BuilderOptions = BuilderOptions()
     calibration_cache: Path | None = None
     timing_cache: Path | None = None
+    more_timing_caches: tuple[Path, ...] = ()  # to combine with it, which TensorRT-RTX cannot
     gpu_access = GpuAccess.TIMES_TACTICS
     handler = "builder.build:build"
+
+    @property
+    def timing_caches(self) -> tuple[Path, ...]:
+        return tuple(filter(None, (self.timing_cache, *self.more_timing_caches)))
 
 
 @dataclass(frozen=True)

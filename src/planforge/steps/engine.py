@@ -1,4 +1,4 @@
-"""Building an engine on its target, starting from the last build's timing cache."""
+"""Building an engine on its target, starting from its device's timing cache."""
 
 import json
 import shutil
@@ -21,13 +21,15 @@ from planforge.runtime.messages import (
     Typing,
 )
 from planforge.sources.plugins import find_library
+from planforge.steps.census import take_census
 from planforge.steps.convert import ConvertFacts, ConvertStep, summary_of
 from planforge.steps.core.context import StepContext, StepResult
-from planforge.steps.core.records import DeviceConfig, Facts
+from planforge.steps.core.records import DeviceConfig
 from planforge.steps.core.step import DEVICE, REFERENCE_VARIANT, Asset, AssetKey, Step, VariantStep
+from planforge.steps.timing_cache import CacheFacts, TimingCache
 from planforge.store.documents import typed
 from planforge.store.hashes import HashedFile
-from planforge.store.manifest import CANDIDATE, Manifest, Slot
+from planforge.store.manifest import CANDIDATE, Manifest
 from planforge.store.store import Store
 
 _TYPING_FAILURES = (BuildError, ParseError, CrashError)
@@ -43,7 +45,7 @@ class EngineConfig(DeviceConfig, frozen=True):
         return cls.model_validate(engine.settings)
 
 
-class EngineFacts(Facts, frozen=True):
+class EngineFacts(CacheFacts, frozen=True):
     precision: str
     shares: dict[str, float]
     """Of the multiply-adds, by the precision that the built layers run in."""
@@ -53,6 +55,11 @@ class EngineFacts(Facts, frozen=True):
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     typing: str | None = None
+    layers: int | None = None
+    """This and the next two are None where the built layers could not be read."""
+    reformats: int | None = None
+    unasked_fp32: tuple[str, ...] | None = None
+    """The layers that TensorRT chose to compute in FP32."""
 
 
 class EngineStep(VariantStep):
@@ -63,8 +70,8 @@ class EngineStep(VariantStep):
         "The TensorRT engine.",
         "tensorrt",
         state={
-            "timing_cache": "The tactics that the builder timed or, on TensorRT-RTX, the kernels compiled "
-            "at first load. It speeds up the next build."
+            "timing_cache": "The device's tactic timings after this build or, on TensorRT-RTX, the kernels "
+            "compiled at first load. It speeds up the next build."
         },
     )
 
@@ -124,10 +131,13 @@ class EngineStep(VariantStep):
 
     def _build(self, context: StepContext, role: str, warnings: Sequence[str] = ()) -> StepResult:
         config, graph = self.config, ConvertFacts.of(context.parents[role])
-        typing, earlier = typing_of(context, role), self._earlier_timing_cache(context)
+        typing, summary = typing_of(context, role), summary_of(context.store, context.parents[role])
         network = Network(context.graph_of(role), config.profiles, config.plugins, config.custom_ops)
         ranges = context.made(role, "calibration_cache") if graph.reads_cache else None
-        built = context.call(Build(network, typing, config.options, ranges, earlier))
+        cache = TimingCache(context.store, self.slot, self.settings, context.revoked)
+        cached = cache.build(context, Build(network, typing, config.options, ranges))
+        built = cached.built
+        census = take_census(built.layers, summary, typing)
         # A release must hold the very libraries that the engine was built with.
         plugins = {
             name: Path(shutil.copyfile(file.path, context.scratch / name))
@@ -135,45 +145,25 @@ class EngineStep(VariantStep):
         }
         facts = EngineFacts(
             precision=graph.precision,
-            shares=engine_shares(summary_of(context.store, context.parents[role]), built.layers),
+            shares=engine_shares(summary, built.layers),
             bytes=built.engine.stat().st_size,
             build_seconds=round(built.seconds, 3),
             warm=built.warm,
             inputs=built.inputs,
             outputs=built.outputs,
             typing="strong" if typing.strong else "weak",
-            warnings=(*warnings, *built.warnings),
+            layers=census.layers,
+            reformats=census.reformats,
+            unasked_fp32=census.unasked_fp32,
+            cache_clear_of=cached.clear_of,
+            warnings=(*warnings, *built.warnings, *context.warn(census.warnings)),
         )
         return StepResult(
             facts,
             outputs={"engine": built.engine, **plugins},
             details={"layers": built.layers},
-            state={"timing_cache": built.timing_cache, "timing_cache_read": earlier if built.warm else None},
+            state=cached.state,
         )
-
-    def has_timing_cache(self, store: Store) -> bool:
-        """Whether its last build left one that the next can use."""
-        last = store.head(self.slot)
-        return bool(last and (digest := self._cache_of(last)) and store.holds(digest))
-
-    def _cache_of(self, engine: Manifest) -> str | None:
-        same_device = EngineConfig.of(engine).device == self.config.device
-        return engine.state.get("timing_cache") if same_device else None
-
-    def _earlier_timing_cache(self, context: StepContext) -> Path | None:
-        store = context.store
-        last = store.head(self.slot)
-        if last and context.is_revoked(last):  # its tactics may be what was wrong with it
-            return None
-        digest = self._cache_of(last) if last else store.notes("offered").read(self.slot.note_name, str)
-        if not (digest and store.holds(digest)):
-            lender = timing_cache_lender(store, self.slot)
-            lent = self._cache_of(lender) if lender and not context.is_revoked(lender) else None
-            digest = lent if lent and store.holds(lent) else digest
-        if digest and not store.holds(digest):
-            context.warn(["the last timing cache is missing or damaged, so this build starts cold"])
-            return None
-        return store.objects.path(digest) if digest else None
 
 
 class EngineRunConfig(DeviceConfig, frozen=True):
@@ -204,17 +194,3 @@ def graph_id(engine: Manifest) -> str:
 
 def layers_of(store: Store, engine: Manifest) -> list[Layer]:
     return typed(list[Layer], store.records.get(engine.details["layers"]))
-
-
-def offer_timing_cache(store: Store, slot: Slot, cache: bytes) -> None:
-    """Give an engine that this store has never built a cache from elsewhere to start from."""
-    store.notes("offered").put(slot.note_name, store.objects.put_bytes(cache))
-
-
-def lend_timing_cache(store: Store, slot: Slot, engine: Manifest) -> None:
-    """Let an engine with no cache of its own start from that of one which another machine built."""
-    store.notes("lent").put(slot.note_name, engine.id)
-
-
-def timing_cache_lender(store: Store, slot: Slot) -> Manifest | None:
-    return store.readable(store.notes("lent").get(slot.note_name))

@@ -4,13 +4,13 @@ import fcntl
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import TEMPORARY_PREFIX, replacing, write_atomically
@@ -98,8 +98,10 @@ class Store:
 
     def makers(self, digest: str) -> list[Manifest]:
         """The steps that made an object, oldest first. They outlive the object."""
-        manifests = [self.manifest(path.name) for path in self._makers(digest).glob("[!.]*")]
-        return sorted(manifests, key=lambda manifest: manifest.created)
+        return sorted(map(self.manifest, self.maker_ids(digest)), key=lambda manifest: manifest.created)
+
+    def maker_ids(self, digest: str) -> list[str]:
+        return [path.name for path in self._makers(digest).glob("[!.]*")]
 
     def findings(self, engine: Manifest) -> list[str]:
         """The manifests of the accuracy checks and benchmarks that ran an engine."""
@@ -159,6 +161,20 @@ class Store:
 
     def lock(self, name: str) -> FileLock:
         return FileLock(self.root / "locks" / name)
+
+    @contextmanager
+    def turn(self, name: str, on_waiting: Callable[[], None]) -> Iterator[None]:
+        """Hold a lock that may be long in coming."""
+        lock = self.lock(name)
+        try:
+            lock.acquire(timeout=2)
+        except Timeout:
+            on_waiting()
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
 
     @contextmanager
     def _locked(self, mode: int) -> Iterator[None]:

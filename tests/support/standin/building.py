@@ -123,11 +123,19 @@ class IOptimizationProfile(Behaviour):
 
 
 class ITimingCache(Behaviour):
+    """A header line, then a line for each layer that was timed."""
+
     def __init__(self, content):
-        self.content = content
+        self.header, *entries = content.splitlines() or [b""]
+        self.entries = set(entries)
+
+    def combine(self, other, ignore_mismatch):
+        if fits := ignore_mismatch or other.header == self.header:
+            self.entries |= other.entries
+        return fits
 
     def serialize(self):
-        return memoryview(self.content)
+        return memoryview(b"".join(line + b"\n" for line in (self.header, *sorted(self.entries))))
 
 
 class IBuilderConfig(Behaviour):
@@ -158,10 +166,10 @@ class IBuilderConfig(Behaviour):
     def create_timing_cache(self, content):
         if content and not content.startswith(TIMINGS):
             return self._world.fail("Serialization assertion failed")
-        return ITimingCache(content if len(content) >= len(self._world.timings) else b"")  # as 8.5 does
+        return ITimingCache(content if content.endswith(b"\n") else self._world.timings)  # as 8.5 does
 
     def set_timing_cache(self, cache, ignore_mismatch):
-        if len(cache.content) > len(self._world.timings) and not ignore_mismatch:
+        if cache.header != self._world.timings and not ignore_mismatch:
             return bool(self._world.fail("Timing cache header mismatch"))
         self.timings = cache
         return True
@@ -190,7 +198,8 @@ class Builder(Behaviour):
             return world.fail(world.build_error or "The build was cancelled")
         world.optimised += 1
         if config.timings:
-            config.timings.content = world.timings
+            flags = sorted(config.named_flags)
+            config.timings.entries |= {f"{layer.name} {flags}".encode() for layer in network.layers}
         on_dla = config.DLA_core is not None and world.dla_takes_layers
         settings = {"profiles": config.profiles, "half": "FP16" in config.named_flags, "dla": on_dla}
         settings = json.dumps(settings).encode()

@@ -5,13 +5,13 @@ from __future__ import annotations
 import time
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from planforge.runtime.builder.calibrators import CacheSource
 from planforge.runtime.builder.layers import read_layers, why_not_on_dla
 from planforge.runtime.builder.network import ParsedNetwork, parse
 from planforge.runtime.builder.precisions import apply_typing, warn_of_lost_pins
+from planforge.runtime.builder.timings import Timings
 from planforge.runtime.cuda.driver import Gpu
 from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.inference.loaded_engine import LoadedEngine
@@ -50,11 +50,12 @@ def _write_plan(request: Build, toolkit: Toolkit) -> tuple[Built, set[str]]:
     trt, out = toolkit.trt, toolkit.job.out
     parsed = parse(toolkit, request.network, request.options, request.typing.strong)
     apply_typing(parsed, request.typing, request.options)
-    timings, warm = (None, False) if trt.is_rtx else _attach_timing_cache(parsed, request.timing_cache)
-    built = Built(out / "model.engine", None, warm, 0.0, parsed.inputs, parsed.outputs)
+    timings = None if trt.is_rtx else Timings(parsed.config, request.timing_caches, trt.log)
+    built = Built(out / "model.engine", None, False, 0.0, parsed.inputs, parsed.outputs)
     built.engine.write_bytes(_run_builder(parsed, request))
-    if timings is not None:
-        built = _with_cache(built, bytes(timings.serialize()))
+    if timings:
+        built = _with_cache(built, timings.serialize())
+        built = replace(built, warm=timings.warm, refused_caches=timings.refused)
     return built, {layer.name for layer in parsed.layers}
 
 
@@ -75,28 +76,6 @@ def _run_builder(parsed: ParsedNetwork, request: Build) -> Any:
     return plan
 
 
-def _attach_timing_cache(parsed: ParsedNetwork, path: Path | None) -> tuple[Any, bool]:
-    """Return the cache, which must outlive the build, and whether it holds earlier timings."""
-    config, log = parsed.config, parsed.toolkit.trt.log
-    if path:
-        content = path.read_bytes() if path.is_file() else b""
-        with log.muted():
-            cache = config.create_timing_cache(content) if content else None
-            is_whole = cache is not None and _is_whole(config, cache, content)
-            if is_whole and config.set_timing_cache(cache, False):
-                return cache, True
-        log.warn("The timing cache is damaged, or from another device or TensorRT. Building without it.")
-    cache = config.create_timing_cache(b"")
-    config.set_timing_cache(cache, False)
-    return cache, False
-
-
-def _is_whole(config: Any, cache: Any, content: bytes) -> bool:
-    """Detect a truncated cache, which TensorRT 8.5 replaces with an empty one and only logs."""
-    size, empty = (memoryview(each.serialize()).nbytes for each in (cache, config.create_timing_cache(b"")))
-    return size == len(content) or empty < size < len(content)
-
-
 def _inspect(request: Build, toolkit: Toolkit, gpu: Gpu, built: Built, node_names: set[str]) -> Built:
     """Load the engine, which proves that it loads, and read back what the builder made of the graph."""
     plan = Plan(built.engine, request.network.plugins, request.timing_cache, request.options.dla_core)
@@ -104,7 +83,8 @@ def _inspect(request: Build, toolkit: Toolkit, gpu: Gpu, built: Built, node_name
         if toolkit.trt.is_rtx:
             loaded.create_context()  # this compiles its kernels
             built = replace(_with_cache(built, loaded.runtime_cache()), warm=loaded.warm)
-        return replace(built, layers=read_layers(loaded.layer_information(), node_names))
+        inputs = {spec.name for spec in built.inputs}
+        return replace(built, layers=read_layers(loaded.layer_information(), node_names, inputs))
 
 
 def _with_cache(built: Built, content: bytes | None) -> Built:

@@ -23,23 +23,26 @@ def nodes_in_metadata(metadata: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(_METADATA_NODE.findall(metadata)))
 
 
-def read_layers(information: str, node_names: Collection[str]) -> tuple[Layer, ...]:
+def read_layers(
+    information: str, node_names: Collection[str], inputs: Collection[str] = ()
+) -> tuple[Layer, ...]:
     """Parse the inspector's JSON. Without detailed profiling verbosity, it has only the layers' names."""
     try:
         entries = json.loads(information, strict=False).get("Layers", [])
     except ValueError:  # the inspector does not escape every name
         return ()
     return tuple(
-        _layer({"Name": entry} if isinstance(entry, str) else entry, node_names) for entry in entries
+        _layer({"Name": entry} if isinstance(entry, str) else entry, node_names, inputs) for entry in entries
     )
 
 
-def _layer(entry: dict[str, Any], node_names: Collection[str]) -> Layer:
+def _layer(entry: dict[str, Any], node_names: Collection[str], inputs: Collection[str]) -> Layer:
     name = entry.get("Name", "")
     nodes = nodes_in_metadata(entry.get("Metadata", ""))
     if not nodes:  # 8.5 has no metadata, but joins the names of the layers that it fuses
         nodes = tuple(dict.fromkeys(part for part in (name, *_FUSION.split(name)) if part in node_names))
-    return Layer(name, entry.get("LayerType", ""), _precision(entry), nodes)
+    reads_input = any(tensor.get("Name") in inputs for tensor in entry.get("Inputs", []))
+    return Layer(name, entry.get("LayerType", ""), _precision(entry), nodes, reads_input)
 
 
 def _precision(entry: dict[str, Any]) -> str | None:

@@ -1,6 +1,6 @@
 """What a step is given when it runs, and what it returns."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -32,7 +32,8 @@ class StepContext:
     reporter: Reporter
     run_candidate: Callable[[str], Manifest]
     """Run or reuse one of the step's candidates, which then is among `parents`."""
-    is_revoked: Callable[[Manifest], object]
+    revoked: Mapping[str, Sequence[str]]
+    """Each revoked digest, with the manifests that had made it."""
 
     def call(self, request: Request[Reply]) -> Reply:
         """Ask the target's worker. The files of each reply get a folder of their own."""
