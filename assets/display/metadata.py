@@ -114,8 +114,6 @@ def _engine(store: Store, manifest: Manifest) -> Metadata:
         **origin(store, manifest),
         "runtime": EngineConfig.of(manifest).device.version,
         "compute": _shares(facts.shares),
-        "layers": facts.layers,
-        "reformats": facts.reformats,
         "unasked_fp32": table([{"layer": name} for name in unasked]) if unasked else None,
         "inputs": tensors(facts.inputs),
         "outputs": tensors(facts.outputs),

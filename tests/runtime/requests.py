@@ -101,10 +101,19 @@ class Bench:
         write_samples(path := self.path(".samples"), feeds)
         return path
 
-    def build(self, network, typing=None, calibration_cache=None, timing_cache=None, **options):
+    def build(
+        self, network, typing=None, calibration_cache=None, timing_cache=None, more_caches=(), **options
+    ):
         typing = typing or Typing(strong=not self.device.abilities.weak_typing)
         return self.ask(
-            Build(network, typing, replace(self.options, **options), calibration_cache, timing_cache)
+            Build(
+                network,
+                typing,
+                replace(self.options, **options),
+                calibration_cache,
+                timing_cache,
+                more_caches,
+            )
         )
 
     def calibrate(self, network, samples):

@@ -206,12 +206,24 @@ def test_the_dla_takes_fp16_with_gpu_fallback(bench, world):
         bench.build(network, dla_core=1)
 
 
+def test_timing_caches_are_combined_but_for_those_that_do_not_fit(bench):
+    network = bench.network(convolution())
+    own, other = bench.build(network), bench.build(bench.network(affine(), AFFINE_PROFILES))
+    (foreign := bench.path()).write_bytes(b"timings: of another GPU\nits layer\n")
+    built = bench.build(
+        network, timing_cache=foreign, more_caches=(own.timing_cache, foreign, other.timing_cache)
+    )
+    assert (built.warm, built.refused_caches, len(built.warnings)) == (True, (0, 2), 1)
+    combined, *parts = (set(each.timing_cache.read_bytes().splitlines()) for each in (built, own, other))
+    assert combined == set.union(*parts)
+
+
 def test_a_timing_cache_is_reused_unless_damaged_or_foreign(bench):
     network = bench.network(convolution())
     cold = bench.build(network)
     assert (cold.warm, bench.build(network, timing_cache=cold.timing_cache).warm) == (False, True)
     content = cold.timing_cache.read_bytes()
-    for spoiled in (content[:3], content[:-2], content + b" of another GPU", b""):
+    for spoiled in (content[:3], content[:-2], content.replace(b":", b": of another GPU ", 1), b""):
         (path := bench.path()).write_bytes(spoiled)
         built = bench.build(network, timing_cache=path)
         assert not built.warm

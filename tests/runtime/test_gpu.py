@@ -103,6 +103,20 @@ def test_a_timing_cache_is_reused_unless_damaged(real):
     assert any("damaged" in warning for warning in rebuilt.warnings)
 
 
+def test_timing_caches_are_combined(real):
+    if real.device.fingerprint.runtime == "rtx":
+        pytest.skip("a runtime cache belongs to one engine")
+    network = real.network(convolution())
+    own, other = real.build(network), real.build(real.network(affine(), AFFINE_PROFILES))
+    built = real.build(network, timing_cache=own.timing_cache, more_caches=(other.timing_cache,))
+    assert (built.warm, built.refused_caches) == (True, ())
+    combined, *parts = (each.timing_cache.stat().st_size for each in (built, own, other))
+    assert combined > max(parts)
+    again = real.build(network, timing_cache=built.timing_cache)
+    assert again.timing_cache.read_bytes() == built.timing_cache.read_bytes()
+    assert any(layer.reads_input for layer in built.layers), built.layers
+
+
 def test_outputs_sized_by_the_data_have_the_right_sizes(real):
     if "NonZero" not in real.device.abilities.operators:
         pytest.skip("needs a TensorRT that builds NonZero")
