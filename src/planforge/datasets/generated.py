@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from planforge.datasets.images import Preprocessor
+from planforge.datasets.images import preprocessor_for
 from planforge.datasets.inputs import Input, require_holdable
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Shape
@@ -73,7 +73,7 @@ def _values(target: Input, shape: Shape, random: np.random.Generator) -> NDArray
             return _mask(shape)
         case "picture":
             pixels = random.integers(0, 256, shape, np.uint8)
-            return Preprocessor.for_input(target).normalisation.apply(pixels)
+            return preprocessor_for(target).normalisation.apply(pixels)
         case "floats":
             return random.standard_normal(shape, np.float32)
         case "positions" if shape:

@@ -2,9 +2,9 @@
 
 import io
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import cv2
 import numpy as np
@@ -24,21 +24,15 @@ from planforge.datasets.listing import ONLY_FILE, Sample
 from planforge.datasets.loader import BrokenSample, Reader
 from planforge.datasets.settings import ImageSettings
 from planforge.datasets.sources import some_of
-from planforge.runtime.decoding.placement import place
 from planforge.runtime.errors import InputError
 from planforge.runtime.files import LFS_POINTER
-from planforge.runtime.samples import Feed, Normalisation
+from planforge.runtime.preprocessing import Preprocessor
+from planforge.runtime.samples import Feed
 
 MAX_PIXELS = 250_000_000
 
 _DAMAGED = "the picture is truncated or damaged"
 _END_OF_JPEG = b"\xff\xd9"
-_INTERPOLATIONS = {
-    "linear": cv2.INTER_LINEAR,
-    "area": cv2.INTER_AREA,
-    "cubic": cv2.INTER_CUBIC,
-    "nearest": cv2.INTER_NEAREST_EXACT,
-}
 # Opened directly, because `Image.open` applies a lower, process-wide pixel limit of its own.
 _HEADER_READERS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
     b"\xff\xd8": JpegImagePlugin.JpegImageFile,
@@ -65,7 +59,7 @@ class PictureReader(Reader):
                 "give the others a `value`, give the dataset's `path` a folder per input, or use .npz files"
             )
         self._preprocessors = {
-            each.name: Preprocessor.for_input(each) for each in inputs if each.name in names
+            each.name: preprocessor_for(each) for each in inputs if each.name in names
         }
         self.normalisations = {name: each.normalisation for name, each in self._preprocessors.items()}
         self._deep: dict[str, str] = {}
@@ -80,7 +74,7 @@ class PictureReader(Reader):
                 raise BrokenSample(why if only else f"for {name}, {why}") from None
             arrays[name] = preprocessor.fitted(picture)
             self._sizes.setdefault(sample.name, picture.shape[:2])
-            is_rescaled = picture.dtype == np.uint16 and preprocessor.settings.scale == 255
+            is_rescaled = picture.dtype == np.uint16 and preprocessor.scale == 255
             if picture.dtype != np.uint8 and not is_rescaled:
                 self._deep[sample.name] = f"{picture.min():g} to {picture.max():g}"
         for each in (each for each in self.inputs if isinstance(each.value, str)):
@@ -99,65 +93,15 @@ class PictureReader(Reader):
             )
 
 
-@dataclass(frozen=True)
-class Preprocessor:
-    """Makes pictures fit one input."""
-
-    settings: ImageSettings
-    shape: tuple[int, ...]
-    """The shape of one picture: the input's opt shape, with a batch size of one."""
-    normalisation: Normalisation
-
-    @classmethod
-    def for_input(cls, target: Input) -> Self:
-        axis, best = target.channel_axis, target.range.opt
-        if axis is None or np.dtype(target.dtype) in (np.bool_, np.int8):
-            raise InputError(
-                f"{target} cannot take pictures, which need numbers as NCHW or NHWC with 1 or 3 channels; "
-                "give it a dataset of .npz files"
-            )
-        settings = target.image or ImageSettings()
-        shape = (1, *best[1:]) if len(best) == 4 else best
-        return cls(settings, shape, _normalisation(target, axis, settings))
-
-    def fitted(self, picture: Picture) -> Picture:
-        """Brings a decoded picture to the input's size, colours and layout, without normalising it."""
-        axis = self.normalisation.axis
-        height, width = self.shape[-2:] if axis == -3 else self.shape[-3:-1]
-        picture = self._coloured(self._resized(self._in_8_bit_range(picture), width, height))
-        if axis == -3:
-            picture = picture.transpose(2, 0, 1)
-        return np.ascontiguousarray(picture).reshape(self.shape)
-
-    def _in_8_bit_range(self, picture: Picture) -> Picture:
-        """At the default `scale` of 255, maps 16-bit pixels to 0-255, as floats if the low bits matter."""
-        dtype = np.dtype(self.normalisation.dtype)
-        if picture.dtype == np.uint16 and (self.settings.scale == 255 or dtype == np.uint8):
-            high = (picture >> 8).astype(np.uint8)
-            low = picture.astype(np.uint8)
-            if dtype.kind != "f" or not low.any() or np.array_equal(low, high):
-                return high
-            return picture.astype(np.float32) / np.float32(257)
-        return picture if picture.dtype == np.uint8 else picture.astype(np.float32)
-
-    def _coloured(self, bgr: Picture) -> Picture:
-        channels = self.shape[self.normalisation.axis]
-        if channels == 1 or self.settings.color == "gray":
-            return cv2.cvtColor(bgr, cv2.COLOR_BGR2GRAY)[..., None].repeat(channels, axis=2)
-        return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB) if self.settings.color == "rgb" else bgr
-
-    def _resized(self, picture: Picture, width: int, height: int) -> Picture:
-        placed = place(self.settings.resize, picture.shape[:2], (height, width), self.settings.crop_fraction)
-        if not self.settings.resize.startswith("letterbox"):
-            return self._stretched(picture[placed.source], width, height)
-        canvas = np.full((height, width, 3), self.settings.pad, picture.dtype)
-        window = canvas[placed.target]
-        window[:] = self._stretched(picture, window.shape[1], window.shape[0])
-        return canvas
-
-    def _stretched(self, picture: Picture, width: int, height: int) -> Picture:
-        interpolation = _INTERPOLATIONS[self.settings.interpolation]
-        return cv2.resize(picture, (width, height), interpolation=interpolation)
+def preprocessor_for(target: Input) -> Preprocessor:
+    axis, settings = target.channel_axis, target.image or ImageSettings()
+    if axis is None or np.dtype(target.dtype) in (np.bool_, np.int8):
+        raise InputError(
+            f"{target} cannot take pictures, which need numbers as NCHW or NHWC with 1 or 3 channels; "
+            "give it a dataset of .npz files"
+        )
+    target.require_fitting_image()
+    return Preprocessor.of(dict(settings), target.range.opt, target.dtype, axis)
 
 
 def decode(path: str) -> Picture:
@@ -214,23 +158,3 @@ def _header(data: bytes) -> Image.Image | None:
     if header.format == "JPEG" and data.rfind(_END_OF_JPEG) < file.tell():
         raise BrokenSample(_DAMAGED)
     return header
-
-
-def _normalisation(target: Input, axis: int, settings: ImageSettings) -> Normalisation:
-    channels = target.range.opt[axis]
-    for key, values in (("mean", settings.mean), ("std", settings.std)):
-        if len(set(values)) > 1 and len(values) != channels:
-            raise InputError(
-                f"{target} has {channels} channel(s), but its `{key}` has {len(values)} values; "
-                "give one value, or one per channel"
-            )
-    if np.dtype(target.dtype).kind == "f":
-        mean, std = (
-            values if len(values) == channels else values[:1] for values in (settings.mean, settings.std)
-        )
-        return Normalisation(target.dtype, axis, settings.scale, mean, std)
-    if settings.scale not in (1, 255) or set(settings.mean) != {0} or set(settings.std) != {1}:
-        raise InputError(
-            f"{target} takes pixels as they are; remove `scale`, `mean` and `std` from its `image`"
-        )
-    return Normalisation(target.dtype, axis)

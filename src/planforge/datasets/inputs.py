@@ -56,6 +56,21 @@ class Input:
         height, width = shape[-2:] if self.channel_axis == -3 else shape[-3:-1]
         return height, width
 
+    def require_fitting_image(self) -> None:
+        """For an input that takes pictures."""
+        image, channels = self.image or ImageSettings(), self.range.opt[self.channel_axis or 0]
+        for key, values in (("mean", image.mean), ("std", image.std)):
+            if len(set(values)) > 1 and len(values) != channels:
+                raise InputError(
+                    f"{self} has {channels} channel(s), but its `{key}` has {len(values)} values; "
+                    "give one value, or one per channel"
+                )
+        is_normalised = image.scale not in (1, 255) or set(image.mean) != {0} or set(image.std) != {1}
+        if is_normalised and "float" not in self.dtype:
+            raise InputError(
+                f"{self} takes pixels as they are; remove `scale`, `mean` and `std` from its `image`"
+            )
+
     @property
     def role(self) -> Role:
         """What it seems to hold, by its type, shape and name."""
@@ -93,6 +108,11 @@ def picture_input(inputs: Sequence[Input], task: str) -> Input:
         f"the task {task} needs an input that takes pictures, as NCHW or NHWC with 1 or 3 channels, but the "
         f"model has {', '.join(map(str, inputs))}; correct `task`"
     )
+
+
+def sizes_input(inputs: Sequence[Input]) -> str | None:
+    """The input by which a head like D-FINE's scales its boxes: the first that takes no picture."""
+    return next((each.name for each in inputs if each.channel_axis is None), None)
 
 
 def text_inputs(inputs: Sequence[Input]) -> dict[Input, Role]:

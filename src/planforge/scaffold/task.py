@@ -12,7 +12,8 @@ from planforge.runtime.errors import InputError
 from planforge.scaffold.metadata import METADATA, Known
 from planforge.scaffold.model import ModelFile
 from planforge.scaffold.splits import Data
-from planforge.tasks.maps import ClassMap, choose_map
+from planforge.tasks.maps import choose_map
+from planforge.runtime.decoding.maps import ClassMap
 from planforge.tasks.settings import TaskSettings
 from planforge.tasks.table import TASKS
 from planforge.tasks.tags import entity_types, require_known_types

@@ -8,7 +8,7 @@ import numpy as np
 
 from planforge.datasets.listing import Sample
 from planforge.runtime.errors import InputError
-from planforge.tasks.counts import are_probabilities, probabilities
+from planforge.runtime.decoding.scores import are_probabilities, class_output, probabilities
 from planforge.tasks.evaluator import Comparison, Evaluator, bootstrap
 from planforge.tasks.metric import Against, ClassScore, TaskMetric
 from planforge.tasks.predictions import Prediction
@@ -28,13 +28,11 @@ class Picks:
 
 class Classification(Evaluator[Picks]):
     def read(self, comparison: Comparison) -> list[Picks]:
-        """Reads the first output with a score per class, or else the first with a class per row."""
-        names = [name for name, array in comparison.reference.items() if _is_scores(array)]
-        names += [name for name, array in comparison.reference.items() if _is_class(array)]
-        self.outputs = tuple(names[:1])
-        if not names or np.shape(comparison.candidate[names[0]]) != comparison.reference[names[0]].shape:
+        name = class_output(comparison.reference)
+        self.outputs = () if name is None else (name,)
+        if name is None or np.shape(comparison.candidate[name]) != comparison.reference[name].shape:
             return []
-        sides = (comparison.reference[names[0]], comparison.candidate[names[0]])
+        sides = (comparison.reference[name], comparison.candidate[name])
         rows = zip(comparison.samples, *(side.reshape(len(side), -1) for side in sides), strict=False)
         return [self._picks(sample.class_index, *pair) for sample, *pair in rows if sample]
 
@@ -101,13 +99,3 @@ class Classification(Evaluator[Picks]):
 def changed_answers(records: Sequence[Picks]) -> int:
     """How many samples one side gets right and the other wrong."""
     return sum((each.picks[0] == each.label) != (each.picks[1] == each.label) for each in records)
-
-
-def _is_scores(array: np.ndarray) -> bool:
-    if array.dtype.kind != "f" or array.ndim < 2:
-        return False
-    return sum(size != 1 for size in array.shape[1:]) == 1 and array.size > 0
-
-
-def _is_class(array: np.ndarray) -> bool:
-    return array.dtype.kind in "iu" and array.ndim > 0 and array.size == len(array)

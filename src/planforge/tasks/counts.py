@@ -9,7 +9,6 @@ import numpy as np
 from planforge.tasks.evaluator import Evaluator, bootstrap
 from planforge.tasks.metric import Against, ClassScore, TaskMetric
 
-_ROUNDING = 1e-3  # a Resize after the softmax may step just outside
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,16 +70,3 @@ class CountingEvaluator(Evaluator[Counts]):
             if against == "labels"
         )
         return replace(metric, interval=bootstrap(len(counts), drops), by_class=by_class)
-
-
-def probabilities(scores: np.ndarray, is_normalised: bool) -> np.ndarray:
-    """From scores with the classes on the last axis. A row with NaN or infinity gives all zeros."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        odds = scores.astype(np.float32)
-        odds = odds.clip(0) if is_normalised else np.exp(odds - odds.max(axis=-1, keepdims=True))
-        return np.asarray(np.nan_to_num(odds / odds.sum(axis=-1, keepdims=True), posinf=0))
-
-
-def are_probabilities(scores: np.ndarray) -> bool:
-    """Whether the graph has its own softmax or sigmoid. Logits do not stay between 0 and 1."""
-    return bool(((scores >= -_ROUNDING) & (scores <= 1 + _ROUNDING)).all())

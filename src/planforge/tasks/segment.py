@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import cv2
 import numpy as np
 
 from planforge.datasets.formats import PICTURES
@@ -13,11 +12,14 @@ from planforge.datasets.listing import Sample
 from planforge.datasets.settings import ImageSettings
 from planforge.datasets.sources import counted, some_of
 from planforge.runtime.decoding.heads import Size
-from planforge.runtime.decoding.placement import Placement, Window, place
+from planforge.runtime.decoding.placement import Window, place
 from planforge.runtime.errors import InputError
-from planforge.tasks.counts import CountingEvaluator, Counts, are_probabilities, probabilities
+from planforge.tasks.counts import CountingEvaluator, Counts
+from planforge.runtime.decoding.scores import are_probabilities, probabilities
 from planforge.tasks.evaluator import Comparison, TaskSetup
-from planforge.tasks.maps import ClassMap, choose_map
+from planforge.tasks.maps import choose_map
+from planforge.runtime.decoding.maps import ClassMap
+from planforge.runtime.decoding.masks import channels_last, pick_classes, with_background
 from planforge.tasks.metric import TaskMetric
 from planforge.tasks.predictions import NEAR_MISS, Prediction
 
@@ -103,9 +105,9 @@ class Segmentation(CountingEvaluator):
         return self._map
 
     def _counts(self, sample: Sample, found: ClassMap, size: Size, sides: np.ndarray) -> Counts:
-        sides = np.moveaxis(sides, found.channel_axis, -1) if found.channel_axis else sides[..., None]
+        sides = channels_last(sides, found)
         is_normalised = are_probabilities(sides[0])
-        sides = _indices(sides, found) if found.holds_indices else _scores(sides, is_normalised)
+        sides = _indices(sides, found) if found.holds_indices else with_background(sides, is_normalised)
         photo = sample.size or size
         resize = self._image.resize if sample.size else "stretch"
         placed = place(resize, photo, size, self._image.crop_fraction)
@@ -113,7 +115,7 @@ class Segmentation(CountingEvaluator):
         on_labels = None
         if (mask := self.label_of(sample)) is not None:
             mask = mask[_scaled(placed.source, photo, mask.shape)]
-            picks = (_picks(side, placed, size, mask.shape) for side in sides)
+            picks = (pick_classes(side, placed, size, mask.shape) for side in sides)
             on_labels = np.array([_tally(each, mask, found.classes) for each in picks], np.int32)
 
         seen = sides[(slice(None), *_scaled(placed.target, size, sides.shape[1:3]))]
@@ -125,14 +127,6 @@ class Segmentation(CountingEvaluator):
         rows, columns = placed.source  # on labels, a photo weighs as much as it has pixels
         weight = (rows.stop - rows.start) * (columns.stop - columns.start) / seen.shape[1]
         return Counts(on_labels, (expected * weight).astype(np.float32), (moved * weight).astype(np.float32))
-
-
-def _scores(sides: np.ndarray, is_normalised: bool) -> np.ndarray:
-    """A single channel scores the object, so the background gets one too."""
-    sides = sides.astype(np.float32, copy=False)
-    if sides.shape[-1] > 1:
-        return sides
-    return np.concatenate([1 - sides if is_normalised else np.zeros_like(sides), sides], axis=-1)
 
 
 def _indices(sides: np.ndarray, found: ClassMap) -> np.ndarray:
@@ -153,28 +147,6 @@ def _scaled(window: Window, size: Sequence[int], to: Sequence[int]) -> Window:
         start = min(round(span.start * new / old), new - 1)
         spans.append(slice(start, max(round(span.stop * new / old), start + 1)))
     return spans[0], spans[1]
-
-
-def _picks(side: np.ndarray, placed: Placement, size: Size, to: Sequence[int]) -> np.ndarray:
-    """The class of each pixel of the mask. Scores are enlarged one class at a time, to save memory."""
-    holds_indices = side.shape[-1] == 1
-    interpolation = cv2.INTER_NEAREST_EXACT if holds_indices else cv2.INTER_LINEAR
-
-    def on_mask(index: int) -> np.ndarray:
-        plane = np.ascontiguousarray(side[..., index])
-        if placed.target != (slice(0, size[0]), slice(0, size[1])):  # a border may end within a coarse pixel
-            plane = cv2.resize(plane, size[::-1], interpolation=interpolation)[placed.target]
-        return cv2.resize(plane, (to[1], to[0]), interpolation=interpolation)
-
-    best = on_mask(0)
-    if holds_indices:
-        return best
-    picks = np.zeros(to, np.int32)
-    for index in range(1, side.shape[-1]):
-        plane = on_mask(index)
-        picks[plane > best] = index
-        np.maximum(best, plane, out=best)
-    return picks
 
 
 def _tally(picks: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:

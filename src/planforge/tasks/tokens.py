@@ -10,7 +10,8 @@ from planforge.datasets.listing import ONLY_FILE, TOKENIZER, Sample
 from planforge.datasets.sentences import OUTSIDE, read_sentences
 from planforge.datasets.tokenizing import Encoder
 from planforge.runtime.errors import InputError
-from planforge.tasks.counts import CountingEvaluator, Counts, are_probabilities, probabilities
+from planforge.tasks.counts import CountingEvaluator, Counts
+from planforge.runtime.decoding.scores import are_probabilities, probabilities
 from planforge.tasks.evaluator import Comparison, TaskSetup
 from planforge.tasks.metric import TaskMetric
 from planforge.tasks.predictions import Prediction

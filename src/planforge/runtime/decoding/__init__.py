@@ -1,1 +1,1 @@
-"""From a detector's outputs to boxes on the photo."""
+"""From a model's outputs to boxes, classes and masks on the photo."""

@@ -70,7 +70,8 @@ def _survivors(ranked: Detections, thresholds: Thresholds) -> NDArray[Any]:
     kept: NDArray[Any] = np.empty(0, np.intp)
     for start in range(0, len(ranked), _BLOCK):
         block = np.arange(start, min(start + _BLOCK, len(ranked)))
-        block = block[~_suppresses(ranked, kept, block, thresholds.iou).any(axis=0)]
+        if len(kept):
+            block = block[~_suppresses(ranked, kept, block, thresholds.iou).any(axis=0)]
         suppresses = _suppresses(ranked, block, block, thresholds.iou)
         alive = np.ones(len(block), bool)
         for row in np.flatnonzero(suppresses.any(axis=1)):

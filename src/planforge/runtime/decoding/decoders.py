@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 import numpy as np
 
 from planforge.runtime.decoding.boxes import Detections, Thresholds, select
-from planforge.runtime.decoding.heads import Fit, Size, grid_strides
+from planforge.runtime.decoding.heads import HEADS, Fit, Size, grid_strides
 from planforge.runtime.errors import InputError
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def decode(fit: Fit, outputs: Mapping[str, Array], size: Size, thresholds: Thres
 
     D-FINE scales its boxes by its input `orig_target_sizes`, which must hold that width and height.
     """
-    decoder, nms = _DECODERS[fit.head]
+    decoder, nms = _DECODERS[fit.head], HEADS[fit.head].needs_nms
     batches = [np.asarray(outputs[name], np.float32) for name in fit.outputs]
     with np.errstate(over="ignore", invalid="ignore"):  # an engine that overflows just loses those boxes
         return [select(decoder(one, size, thresholds.confidence), thresholds, nms) for one in zip(*batches)]
@@ -58,7 +58,7 @@ def _yolov8(outputs: Sequence[Array], size: Size, confidence: float) -> Detectio
 
 
 def _yolox(outputs: Sequence[Array], size: Size, confidence: float) -> Detections:
-    grid = _grid(len(outputs[0]), size)
+    grid = cell_grid(len(outputs[0]), size)
     if _LARGEST_OFFSET < np.median(outputs[0][:, :2]) < np.inf:
         raise InputError(
             "head yolox reads offsets on a grid, but these boxes are in pixels; set `head: yolov5`"
@@ -70,7 +70,7 @@ def _yolox(outputs: Sequence[Array], size: Size, confidence: float) -> Detection
 
 
 @lru_cache(maxsize=8)
-def _grid(cells: int, size: Size) -> Array:
+def cell_grid(cells: int, size: Size) -> Array:
     """The column, row and stride of each cell."""
     height, width = size
     strides = grid_strides(cells, size)
@@ -119,16 +119,15 @@ def _efficient_nms(outputs: Sequence[Array], size: Size, confidence: float) -> D
     return Detections.of(boxes, scores, classes).take(np.arange(len(scores)) < count.item())
 
 
-# Each head's decoder, and whether its boxes need NMS.
-_DECODERS: dict[str, tuple[Callable[[Sequence[Array], Size, float], Detections], bool]] = {
-    "yolov5": (_yolov5, True),
-    "yolov8": (_yolov8, True),
-    "yolox": (_yolox, True),
-    "yolov10": (_yolov10, False),
-    "rtdetr": (_rtdetr, False),
-    "rtdetr_scores": (_rtdetr_scores, False),
-    "dfine": (_dfine, False),
-    "rfdetr": (_rfdetr, False),
-    "detr": (_detr, False),
-    "efficient_nms": (_efficient_nms, False),
+_DECODERS: dict[str, Callable[[Sequence[Array], Size, float], Detections]] = {
+    "yolov5": _yolov5,
+    "yolov8": _yolov8,
+    "yolox": _yolox,
+    "yolov10": _yolov10,
+    "rtdetr": _rtdetr,
+    "rtdetr_scores": _rtdetr_scores,
+    "dfine": _dfine,
+    "rfdetr": _rfdetr,
+    "detr": _detr,
+    "efficient_nms": _efficient_nms,
 }

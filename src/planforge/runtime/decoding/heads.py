@@ -17,6 +17,9 @@ Size = Tuple[int, int]
 Shape = Sequence[Optional[int]]
 """None stands for a dynamic dimension."""
 
+DETECTIONS = "detections"
+"""The only output of an engine that decodes its own boxes."""
+
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 _MOST_QUERIES = 1000
 _DETR_ON_COCO = (100, 92)
@@ -55,6 +58,7 @@ class Fit:
 class Head:
     layout: str
     fit: Callable[[str, Detector], Fit | None]
+    needs_nms: bool = False
 
 
 def class_names(metadata: Mapping[str, str]) -> tuple[str, ...]:
@@ -200,9 +204,9 @@ def _named(shapes: Mapping[str, Shape], pattern: str) -> list[str]:
 
 
 HEADS = {
-    "yolov5": Head("[N, anchors, 5 + classes]: cx, cy, w, h in pixels, objectness, classes", _dense),
-    "yolov8": Head("[N, 4 + classes, anchors]: cx, cy, w, h in pixels, classes", _dense),
-    "yolox": Head("[N, cells, 5 + classes]: offsets and log sizes on a grid, objectness, classes", _dense),
+    "yolov5": Head("[N, anchors, 5 + classes]: cx, cy, w, h in pixels, objectness, classes", _dense, needs_nms=True),
+    "yolov8": Head("[N, 4 + classes, anchors]: cx, cy, w, h in pixels, classes", _dense, needs_nms=True),
+    "yolox": Head("[N, cells, 5 + classes]: offsets and log sizes on a grid, objectness, classes", _dense, needs_nms=True),
     "yolov10": Head("[N, boxes, 6]: x1, y1, x2, y2 in pixels, score, class", _six_columns),
     "rtdetr": Head("[N, boxes, 6]: cx, cy, w, h from 0 to 1, score, class", _six_columns),
     "rtdetr_scores": Head("[N, 300, 4 + classes]: cx, cy, w, h from 0 to 1, classes", _dense),

@@ -1,0 +1,1 @@
+"""Folding preprocessing and decoding into the ends of a graph."""

@@ -1,0 +1,67 @@
+"""What `image.in_engine` and `task.in_engine` ask for, and the shapes that the engine then has.
+
+The planner imports this module, so it must import neither NumPy nor ONNX.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from planforge.runtime.messages import Profile, Shape, ShapeRange, TensorSpec
+
+Length = TypeVar("Length")
+
+
+@dataclass(frozen=True)
+class PixelInput:
+    """An input that the engine takes as uint8 [N, H, W, C] in BGR, and the model as `gain * pixel + shift`."""
+
+    name: str
+    channels_first: bool
+    rgb: bool
+    gain: tuple[float, ...]
+    """One for each of the model's channels, as is `shift`."""
+    shift: tuple[float, ...]
+
+    def shape(self, own: Sequence[Length]) -> tuple[Length, ...]:
+        """The engine's, for one of the model's."""
+        return (own[0], *own[2:], own[1]) if self.channels_first else tuple(own)
+
+
+@dataclass(frozen=True)
+class BoxOutput:
+    """What it takes to decode a detector's outputs into `detections`."""
+
+    picture: str
+    size: tuple[int, int]
+    sizes: str | None
+    """The input that takes no picture, if there is one."""
+    head: str | None
+    classes: int | None
+    max_boxes: int
+
+
+@dataclass(frozen=True)
+class Ends:
+    pixels: tuple[PixelInput, ...] = ()
+    boxes: BoxOutput | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.pixels or self.boxes)
+
+    def shapes(self, own: Mapping[str, Shape]) -> dict[str, Shape]:
+        return {**own, **{each.name: each.shape(own[each.name]) for each in self.pixels}}
+
+    def profiles(self, own: Sequence[Profile]) -> tuple[Profile, ...]:
+        def turned(pixels: PixelInput, sizes: ShapeRange) -> ShapeRange:
+            return ShapeRange.of(map(pixels.shape, (sizes.min, sizes.opt, sizes.max)))
+
+        return tuple(
+            profile | {each.name: turned(each, profile[each.name]) for each in self.pixels} for profile in own
+        )
+
+    def inputs(self, own: Sequence[TensorSpec]) -> list[TensorSpec]:
+        by_name = {spec.name: spec for spec in own}
+        for each in self.pixels:
+            by_name[each.name] = TensorSpec(each.name, "uint8", each.shape(by_name[each.name].shape))
+        return list(by_name.values())
