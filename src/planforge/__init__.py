@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from planforge.runtime.errors import InputError, PlanforgeError
     from planforge.runtime.inference.benchmark import benchmark
     from planforge.runtime.inference.engine import Engine
+    from planforge.runtime.inference.predictor import Predictor
+    from planforge.runtime.inference.results import ClassifyResult, DetectResult, SegmentResult
     from planforge.runtime.tensorrt.compat import tensorrt_available
 
 # Or importing ONNX Runtime makes a device ID and an event queue in the user's cache folder.
@@ -24,11 +26,15 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.2.0"
 __all__ = [
+    "ClassifyResult",
+    "DetectResult",
     "Engine",
     "InputError",
     "PlanforgeComponent",
     "PlanforgeError",
+    "Predictor",
     "Project",
+    "SegmentResult",
     "benchmark",
     "build_engine",
     "tensorrt_available",
@@ -37,11 +43,15 @@ __all__ = [
 NEEDS_LINUX = "planforge does not run on Windows itself. Install it in WSL 2, where it can use the GPU."
 
 _HOMES = {
+    "ClassifyResult": "runtime.inference.results",
+    "DetectResult": "runtime.inference.results",
     "Engine": "runtime.inference.engine",
     "InputError": "runtime.errors",
     "PlanforgeComponent": "assets.component",
     "PlanforgeError": "runtime.errors",
+    "Predictor": "runtime.inference.predictor",
     "Project": "api.project",
+    "SegmentResult": "runtime.inference.results",
     "benchmark": "runtime.inference.benchmark",
     "build_engine": "oneshot.library",
     "tensorrt_available": "runtime.tensorrt.compat",

@@ -4,14 +4,13 @@ import cv2
 import numpy as np
 import pytest
 
-from planforge.datasets.images import Preprocessor
 from planforge.datasets.settings import ImageSettings
 from planforge.runtime.decoding.boxes import Detections, Thresholds, select
 from planforge.runtime.decoding.decoders import decode
 from planforge.runtime.decoding.heads import HEADS, Detector, choose_head
 from planforge.runtime.decoding.placement import place
 from planforge.runtime.errors import InputError
-from planforge.runtime.samples import Normalisation
+from planforge.runtime.preprocessing import Preprocessor
 
 SIZE = (32, 64)
 BOX, CENTRED, FRACTIONS = [16, 4, 32, 12], [24, 8, 16, 8], [0.375, 0.25, 0.25, 0.25]
@@ -114,7 +113,7 @@ def test_a_patch_is_traced_back_through_the_preprocessor(resize):
     photo = np.zeros((201, 333, 3), np.uint8)
     photo[60:120, 130:190] = 255
     settings = ImageSettings(resize=resize, pad=0, crop_fraction=0.875)
-    pixels = Preprocessor(settings, (320, 416, 3), Normalisation("uint8", -1)).fitted(photo)
+    pixels = Preprocessor.of(dict(settings), (320, 416, 3), "uint8", -1).fitted(photo)
     ys, xs = np.nonzero(pixels[..., 0] > 127)
     found = Detections.of([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1], [1], [0])
     back = place(resize, (201, 333), (320, 416), 0.875).to_photo(found)

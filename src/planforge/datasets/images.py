@@ -58,9 +58,7 @@ class PictureReader(Reader):
                 f"the model has {len(names)} inputs ({', '.join(names)}), but a sample is one picture; "
                 "give the others a `value`, give the dataset's `path` a folder per input, or use .npz files"
             )
-        self._preprocessors = {
-            each.name: preprocessor_for(each) for each in inputs if each.name in names
-        }
+        self._preprocessors = {each.name: preprocessor_for(each) for each in inputs if each.name in names}
         self.normalisations = {name: each.normalisation for name, each in self._preprocessors.items()}
         self._deep: dict[str, str] = {}
         self._sizes: dict[str, tuple[int, int]] = {}

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from planforge.locations import PathOrUrl
 from planforge.settings import AnyCase, Count, OneOrMore, Settings
@@ -89,6 +89,13 @@ class ImageSettings(Settings):
     """Subtracted after scaling: one value, or one per channel in the order of `color`."""
     std: Annotated[tuple[_Positive, ...], Field(min_length=1), OneOrMore] = (1.0,)
     """What the result is divided by: one value, or one per channel."""
+    in_engine: bool = False
+    """The engine normalises, and takes uint8 [N, H, W, C] pixels in BGR, as OpenCV reads them."""
+
+    @model_serializer(mode="wrap")
+    def _as_recorded(self, write: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A release's ID covers this, and must not change with a setting at its default."""
+        return {key: value for key, value in write(self).items() if key != "in_engine" or value}
 
     def __str__(self) -> str:
         mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))

@@ -22,8 +22,8 @@ from planforge.releases.tasks import class_names_of, decode_digests, task_record
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import TensorSpec
 from planforge.steps.accuracy import AccuracyStep
-from planforge.steps.convert import ConvertStep
-from planforge.steps.engine import EngineFacts, EngineStep
+from planforge.steps.convert import ConvertFacts, ConvertStep
+from planforge.steps.engine import EngineFacts, EngineStep, graph_id
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.documents import digest_of
 from planforge.store.manifest import timestamp
@@ -183,6 +183,7 @@ def _release_of(planner: Planner, name: str, target: str, choices: dict[str, Cho
     identity = {
         model: (member.variant, member.engine_manifest, member.preprocessing, member.check.data)
         + (member.task, decode_digests(choices[model].status.current[AccuracyStep])) * bool(member.task)
+        + (member.values,) * bool(member.task and member.preprocessing and member.values)
         for model, member in models.items()
     }
     libraries = [plugin.library for member in models.values() for plugin in member.plugins]
@@ -205,7 +206,8 @@ def _member(planner: Planner, choice: Choice, files: dict[str, str]) -> Member:
     """A model's entry in the release. The model's files are added to `files`."""
     spec, steps = choice.status.spec, choice.status.current
     engine, config = steps[EngineStep], planner.step(EngineStep, spec).config
-    facts = EngineFacts.of(engine)
+    facts, graph = EngineFacts.of(engine), planner.step(EngineStep, spec).graph
+    decodes = ConvertFacts.of(planner.store.manifest(graph_id(engine))).decodes
 
     def add(suffix: str, digest: str | None) -> str | None:
         if digest:
@@ -234,8 +236,8 @@ def _member(planner: Planner, choice: Choice, files: dict[str, str]) -> Member:
         calibration_cache=add("calibration.cache", steps[ConvertStep].outputs.get("calibration_cache")),
         runtime_cache=add("runtime.cache", compiled if compiled and planner.store.holds(compiled) else None),
         dla_core=config.options.dla_core,
-        inputs=tuple(_named(facts.inputs, signature.inputs)),
-        outputs=tuple(_named(facts.outputs, signature.outputs)),
+        inputs=tuple(_named(facts.inputs, graph.ends.inputs(signature.inputs))),
+        outputs=tuple(_named(facts.outputs, graph.ends.outputs(signature))),
         profiles=config.profiles,
         preprocessing=preprocessing(planner.store, steps[AccuracyStep]),
         builder=config.options,
@@ -246,6 +248,8 @@ def _member(planner: Planner, choice: Choice, files: dict[str, str]) -> Member:
         task=task,
         classes=class_names_of(task, signature.metadata),
         metadata=YoloMetadata(signature.metadata).descriptive,
+        decodes=decodes.head if decodes else None,
+        values={each.name: each.value for each in graph.plan.layout.inputs if each.value is not None},
     )
 
 

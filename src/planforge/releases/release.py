@@ -1,6 +1,6 @@
 """A release: engines that ship as one, with all that it takes to use them. It never changes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +63,10 @@ class Member:
     """The class names of its `task`, or else of its ONNX file's metadata."""
     metadata: dict[str, str] | None = None
     """What Ultralytics or YOLOv5 wrote into its ONNX file. None if the release did not record that."""
+    decodes: str | None = None
+    """The head whose outputs the engine itself turns into `detections`, under `task.in_engine`."""
+    values: dict[str, str | tuple[float, ...]] = field(default_factory=dict)
+    """The `value` of each input that has one."""
 
     @property
     def engine_manifest(self) -> str:

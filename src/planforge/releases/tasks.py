@@ -16,13 +16,16 @@ TaskRecord = dict[str, Any]
 
 
 def task_record(task: TaskSettings | None, home: Path) -> TaskRecord | None:
-    """As the project file in `home` would have it, with the defaults that apply to its type filled in."""
+    """As the project file in `home` would have it, with the defaults that apply to its type filled in.
+
+    `in_engine` is there only if it is set, since a release's ID covers this record.
+    """
     if not task:
         return None
     record: TaskRecord = task.model_dump(mode="json", exclude_defaults=True)
     if task.decode:
         record["decode"] = f"{os.path.relpath(task.decode.file, home)}:{task.decode.name}"
-    for name, value in task.model_dump(mode="json", exclude=set(record)).items():
+    for name, value in task.model_dump(mode="json", exclude={*record, "in_engine"}).items():
         with suppress(ValidationError):  # a setting of another type of task
             TaskSettings.model_validate(record | {name: value})
             record[name] = value

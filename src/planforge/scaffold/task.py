@@ -8,12 +8,12 @@ from planforge.datasets.inputs import picture_input
 from planforge.datasets.labels.files import LabelFiles
 from planforge.project.guesses import takes_tokens
 from planforge.runtime.decoding.heads import HEADS, Detector, Fit, fitting_heads
+from planforge.runtime.decoding.maps import ClassMap
 from planforge.runtime.errors import InputError
 from planforge.scaffold.metadata import METADATA, Known
 from planforge.scaffold.model import ModelFile
 from planforge.scaffold.splits import Data
 from planforge.tasks.maps import choose_map
-from planforge.runtime.decoding.maps import ClassMap
 from planforge.tasks.settings import TaskSettings
 from planforge.tasks.table import TASKS
 from planforge.tasks.tags import entity_types, require_known_types

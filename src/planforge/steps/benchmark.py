@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 from planforge.datasets.inputs import Input
+from planforge.graph.ends.spec import Ends
 from planforge.project.profiles import benchmark_shapes
 from planforge.runtime.messages import Benchmark, Measurement, Shape
 from planforge.sources.files import Selection
 from planforge.steps.core.context import StepContext, StepResult
+from planforge.steps.core.ends import pixel_inputs
 from planforge.steps.core.records import Facts
 from planforge.steps.core.step import Asset, Step, VariantStep
 from planforge.steps.engine import EngineRunConfig, EngineStep
@@ -59,26 +62,36 @@ class BenchmarkStep(VariantStep):
         return {"samples": samples.narrowed(_SAMPLES)} if samples else {}
 
     def run(self, context: StepContext) -> StepResult:
-        from planforge.datasets.generated import generate
-        from planforge.datasets.loader import Loader
-        from planforge.runtime.samples import write_samples
-
-        config, samples = self.config, None
+        config = self.config
         if not config.device.gpu:
             return StepResult(
                 BenchmarkFacts(measurements=(), reason=f"no GPU: {self.plan.device.no_gpu_reason}")
             )
-        if self.datasets:
-            Loader(self.datasets["samples"].samples, config.inputs).pack(
-                samples := context.scratch / "samples"
-            )
-        elif any(each.role in ("given", "sample rate") for each in config.inputs):
-            write_samples(samples := context.scratch / "samples", generate(config.inputs, 1))
+        samples = self.sample_file(context)
         found = context.call(Benchmark(config.plan(context), config.shapes, samples, seconds=config.seconds))
         if not self.datasets:
             found = tuple(replace(each, data="generated") for each in found)
         return StepResult(BenchmarkFacts(measurements=found, reason=None))
 
+    def sample_file(self, context: StepContext) -> Path | None:
+        """What the engine is timed on. None leaves it to the worker to make some up."""
+        from planforge.datasets.generated import generate
+        from planforge.datasets.loader import Loader
+        from planforge.graph.ends.pixels import with_pixels
+        from planforge.runtime.samples import write_samples
+
+        path, inputs = context.scratch / "samples", self.config.inputs
+        pixels = pixel_inputs(inputs)
+        if self.datasets and not pixels:
+            Loader(self.datasets["samples"].samples, inputs).pack(path)
+        elif self.datasets or pixels or any(each.role in ("given", "sample rate") for each in inputs):
+            feeds = Loader(self.datasets["samples"].samples, inputs) if self.datasets else generate(inputs, 1)
+            write_samples(path, (with_pixels(feed, pixels) for feed in feeds))
+        else:
+            return None
+        return path
+
     @cached_property
     def _shapes(self) -> tuple[dict[str, Shape], ...]:
-        return benchmark_shapes(self.plan.settings.benchmark, self.plan.layout.profiles)
+        own = benchmark_shapes(self.plan.settings.benchmark, self.plan.layout.profiles)
+        return tuple(map(Ends(pixel_inputs(self.plan.layout.inputs)).shapes, own))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
+from planforge.graph.ends.spec import Ends
 from planforge.graph.signature import require_buildable
 from planforge.precision.formats import (
     FORMATS,
@@ -15,16 +16,19 @@ from planforge.precision.formats import (
     TypingMode,
 )
 from planforge.precision.summary import Summary
+from planforge.runtime.decoding.heads import Fit
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import Fingerprint, Profile
 from planforge.sources.files import Selection
 from planforge.steps.calibrate import CalibrateStep
 from planforge.steps.core import revisions
 from planforge.steps.core.context import StepContext, StepResult
+from planforge.steps.core.ends import ends_of, require_no_output_gates
 from planforge.steps.core.plans import ModelPlan
 from planforge.steps.core.records import AccuracyBudget, Facts, StepConfig
 from planforge.steps.core.step import (
     DEVICE,
+    REFERENCE_VARIANT,
     Asset,
     AssetKey,
     Step,
@@ -53,6 +57,7 @@ class ConvertConfig(StepConfig, frozen=True):
     typing: TypingMode = "auto"
     placement: Placement = "fused"
     keep_fp16: KeepFp16 = KeepFp16()
+    in_engine: Ends = Ends()
 
 
 class ConvertFacts(Facts, frozen=True):
@@ -64,6 +69,8 @@ class ConvertFacts(Facts, frozen=True):
     lifted: int
     reads_cache: bool
     """Whether the builder takes its ranges from a calibration cache, and not from Q/DQ nodes."""
+    decodes: Fit | None = None
+    """The outputs that the graph turns into `detections`, under `task.in_engine`."""
 
 
 class ConvertStep(VariantStep):
@@ -94,6 +101,7 @@ class ConvertStep(VariantStep):
         profiles = self.plan.layout.profiles
         if self.plan.settings.dla_core is not None:
             _require_static(profiles)
+        require_no_output_gates(self.ends, self.plan.settings.accuracy)
         self.model.calibration_data()
         if self.model.section.task:
             require_fitting_labels(self.model.section.task, self.datasets.get("calibration"))
@@ -132,6 +140,7 @@ class ConvertStep(VariantStep):
             typing=self._typing or (settings.typing if len(self.typings) > 1 else "auto"),
             placement=settings.placement,
             keep_fp16=settings.keep_fp16,
+            in_engine=self.ends,
         )
 
     @cached_property
@@ -147,6 +156,14 @@ class ConvertStep(VariantStep):
         from planforge.steps.run.conversion import converted
 
         return converted(context, self)
+
+    @cached_property
+    def ends(self) -> Ends:
+        """What turns the model's inputs and outputs into the engine's. A reference engine keeps the model's."""
+        if self.slot.variant == REFERENCE_VARIANT:
+            return Ends()
+        task = self.model.section.task
+        return ends_of(self.plan.layout.inputs, self.model.task if task and task.in_engine else None)
 
     @property
     def typings(self) -> list[TypingMode]:

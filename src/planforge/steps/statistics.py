@@ -1,6 +1,7 @@
 """Measuring the magnitudes of every tensor on the calibration data."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Literal, Self
 
@@ -44,7 +45,7 @@ class TargetMeasuringConfig(DeviceConfig, frozen=True):
             **model.on_device(target),
             revisions=tuple(revisions.of_samples(model.sources, model.calibration_data(), inputs)),
             profiles=profiles,
-            inputs=inputs,
+            inputs=_as_measured(inputs),
             custom_ops=model.signature.custom_ops,
             options=BuilderOptions(workspace=tuning.workspace, tactic_sources=tuning.tactic_sources),
         )
@@ -103,7 +104,7 @@ class StatisticsStep(Step):
         return StatisticsConfig(
             revisions=tuple(revisions.of_samples(self.model.sources, self.datasets["calibration"], inputs)),
             profiles=profiles,
-            inputs=inputs,
+            inputs=_as_measured(inputs),
             where=settings.device if settings else "auto",
         )
 
@@ -120,6 +121,14 @@ class StatisticsStep(Step):
         from planforge.steps.run.calibration import statistics
 
         return statistics(context, self)
+
+
+def _as_measured(inputs: Iterable[Input]) -> tuple[Input, ...]:
+    """Ranges are measured on the model as it was exported, so `in_engine` makes none of them stale."""
+    return tuple(
+        replace(each, image=each.image.model_copy(update={"in_engine": False})) if each.image else each
+        for each in inputs
+    )
 
 
 def require_shared_values(model: ModelPlan, target: str) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from planforge.datasets.listing import Sample
-from planforge.runtime.errors import InputError
 from planforge.runtime.decoding.scores import are_probabilities, class_output, probabilities
+from planforge.runtime.errors import InputError
 from planforge.tasks.evaluator import Comparison, Evaluator, bootstrap
 from planforge.tasks.metric import Against, ClassScore, TaskMetric
 from planforge.tasks.predictions import Prediction

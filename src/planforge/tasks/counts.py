@@ -10,7 +10,6 @@ from planforge.tasks.evaluator import Evaluator, bootstrap
 from planforge.tasks.metric import Against, ClassScore, TaskMetric
 
 
-
 @dataclass(frozen=True, eq=False)
 class Counts:
     """One sample's. The counts are [2, 3, classes]: the reference, then the candidate.

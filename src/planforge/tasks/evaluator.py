@@ -10,6 +10,7 @@ import numpy as np
 from planforge.datasets.inputs import Input
 from planforge.datasets.labels.files import LabelFiles
 from planforge.datasets.listing import FeedSamples, Sample
+from planforge.runtime.decoding.heads import Fit
 from planforge.runtime.samples import Feed
 from planforge.tasks.metric import LostBoxes, TaskMetric
 from planforge.tasks.predictions import Prediction
@@ -39,6 +40,10 @@ class Comparison:
     candidate: Feed
     samples: FeedSamples
     """Empty if the feed is not from a dataset."""
+    fit: Fit | None = None
+    """Under `task.in_engine`, the head by which both sides have been decoded into `detections`."""
+    undecoded: Feed | None = None
+    """The FP32 model's own outputs, in that case."""
 
 
 class Evaluator(ABC, Generic[Record]):

@@ -12,14 +12,14 @@ from planforge.datasets.listing import Sample
 from planforge.datasets.settings import ImageSettings
 from planforge.datasets.sources import counted, some_of
 from planforge.runtime.decoding.heads import Size
-from planforge.runtime.decoding.placement import Window, place
-from planforge.runtime.errors import InputError
-from planforge.tasks.counts import CountingEvaluator, Counts
-from planforge.runtime.decoding.scores import are_probabilities, probabilities
-from planforge.tasks.evaluator import Comparison, TaskSetup
-from planforge.tasks.maps import choose_map
 from planforge.runtime.decoding.maps import ClassMap
 from planforge.runtime.decoding.masks import channels_last, pick_classes, with_background
+from planforge.runtime.decoding.placement import Window, place
+from planforge.runtime.decoding.scores import are_probabilities, probabilities
+from planforge.runtime.errors import InputError
+from planforge.tasks.counts import CountingEvaluator, Counts
+from planforge.tasks.evaluator import Comparison, TaskSetup
+from planforge.tasks.maps import choose_map
 from planforge.tasks.metric import TaskMetric
 from planforge.tasks.predictions import NEAR_MISS, Prediction
 

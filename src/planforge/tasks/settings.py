@@ -15,7 +15,8 @@ if TYPE_CHECKING:  # a type checker cannot read a Literal out of a table
 else:
     TaskType, HeadName = Literal[tuple(TASKS)], Literal[tuple(HEADS)]
 
-_FOR_DETECTORS = {"head", "decode", "confidence", "iou", "max_boxes"}
+_FOR_DETECTORS = {"head", "decode", "confidence", "iou", "max_boxes", "in_engine"}
+_MOST_IN_ENGINE = 3840  # TensorRT's limit on TopK
 
 
 class TaskSettings(Settings):
@@ -35,6 +36,8 @@ class TaskSettings(Settings):
     """The overlap above which non-maximum suppression drops the lesser of two boxes."""
     max_boxes: Annotated[Count, Field(le=10_000)] = 300
     """The most boxes to keep of each picture."""
+    in_engine: bool = False
+    """The engine decodes, and its only output is `detections`: the best `max_boxes`, before NMS."""
 
     @model_validator(mode="after")
     def _applies(self) -> Self:
@@ -42,6 +45,13 @@ class TaskSettings(Settings):
             raise ValueError(f"`{idle[0]}` applies to detect, not to {self.type}; remove it")
         if self.head and self.decode:
             raise ValueError("`decode` takes the place of a `head`; remove one of them")
+        if self.in_engine and self.decode:
+            raise ValueError(
+                "an engine cannot run a `decode` function; remove `in_engine`, or put the decoding into the "
+                "ONNX graph and name its `head`"
+            )
+        if self.in_engine and self.max_boxes > _MOST_IN_ENGINE:
+            raise ValueError(f"an engine can keep at most {_MOST_IN_ENGINE} boxes; lower `max_boxes`")
         return self
 
     @property

@@ -9,9 +9,9 @@ from planforge.datasets.formats import SENTENCES
 from planforge.datasets.listing import ONLY_FILE, TOKENIZER, Sample
 from planforge.datasets.sentences import OUTSIDE, read_sentences
 from planforge.datasets.tokenizing import Encoder
+from planforge.runtime.decoding.scores import are_probabilities, probabilities
 from planforge.runtime.errors import InputError
 from planforge.tasks.counts import CountingEvaluator, Counts
-from planforge.runtime.decoding.scores import are_probabilities, probabilities
 from planforge.tasks.evaluator import Comparison, TaskSetup
 from planforge.tasks.metric import TaskMetric
 from planforge.tasks.predictions import Prediction

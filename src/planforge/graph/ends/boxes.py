@@ -21,7 +21,9 @@ _Pair = tuple[ir.Value, ir.Value]
 _AXES_AS_INPUT = 18  # the opset from which ReduceMax has no such attribute
 
 
-def give_detections(model: ir.Model, boxes: BoxOutput, fit: Fit, shapes: Mapping[str, Shape]) -> list[ir.Node]:
+def give_detections(
+    model: ir.Model, boxes: BoxOutput, fit: Fit, shapes: Mapping[str, Shape]
+) -> list[ir.Node]:
     """Edit the model in place, and return the new nodes. `shapes` are those of its outputs."""
     graph = model.graph
     inputs, outputs = ({name_of(value): value for value in side} for side in (graph.inputs, graph.outputs))
@@ -33,7 +35,10 @@ def give_detections(model: ir.Model, boxes: BoxOutput, fit: Fit, shapes: Mapping
     writer = _BoxWriter(model, boxes, inputs.get(boxes.sizes or ""))
     result = _DECODERS[fit.head](writer, *(writer.cast(outputs[name]) for name in fit.outputs))
     graph.outputs.clear()
-    for value in (*graph.initializers.values(), *(each for node in graph.all_nodes() for each in node.outputs)):
+    for value in (
+        *graph.initializers.values(),
+        *(each for node in graph.all_nodes() for each in node.outputs),
+    ):
         if value.name == DETECTIONS:
             value.name = writer.editor.name(f"{DETECTIONS}_of_model")
     result.name, result.shape = DETECTIONS, ir.Shape([batch, _length(result, 1), 6])
@@ -69,7 +74,9 @@ class _BoxWriter(NodeWriter):
 
     def best(self, ranking: ir.Value) -> _Pair:
         """The best scores, and their indices."""
-        scores, indices = self.node("TopK", ranking, [min(self._most, _length(ranking, 1))], outputs=2, axis=1).outputs
+        scores, indices = self.node(
+            "TopK", ranking, [min(self._most, _length(ranking, 1))], outputs=2, axis=1
+        ).outputs
         return scores, indices
 
     def rows(self, table: ir.Value, indices: ir.Value, axis: int = 1) -> ir.Value:

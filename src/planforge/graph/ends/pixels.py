@@ -16,7 +16,10 @@ def take_pixels(model: ir.Model, pixels: PixelInput) -> tuple[str, list[ir.Node]
     """Edit the model in place. Returns the name of the tensor that was its input, and the new arithmetic."""
     value = next(each for each in model.graph.inputs if each.name == pixels.name)
     dtype, readers = value.dtype or FLOAT, list(value.uses())
-    value.type, value.shape = ir.TensorType(ir.DataType.UINT8), ir.Shape(pixels.shape(dimensions(value) or ()))
+    value.type, value.shape = (
+        ir.TensorType(ir.DataType.UINT8),
+        ir.Shape(pixels.shape(dimensions(value) or ())),
+    )
     writer = NodeWriter(model, f"{pixels.name}/in_engine", before=model.graph[0])
     result = writer.cast(value)  # TensorRT can do nothing else with UINT8
     if pixels.channels_first:
@@ -46,9 +49,9 @@ def _pixels(values: np.ndarray, pixels: PixelInput) -> np.ndarray:
     found = np.rint((values - floats(pixels.shift, *per_channel)) / floats(pixels.gain, *per_channel))
     if found.size and not 0 <= found.min() <= found.max() <= 255:
         raise InputError(
-            f"with `in_engine`, input {pixels.name!r} takes pixels from 0 to 255, but by its `image` a sample "
-            f"stands for {found.min():g} to {found.max():g}. Correct its `scale`, `mean` and `std`, or remove "
-            "`in_engine`"
+            f"with `in_engine`, input {pixels.name!r} takes pixels from 0 to 255, but by its `image` a "
+            f"sample stands for {found.min():g} to {found.max():g}. Correct its `scale`, `mean` and `std`, "
+            "or remove `in_engine`"
         )
     found = found.astype(np.uint8)
     found = found.transpose(0, 2, 3, 1) if pixels.channels_first else found

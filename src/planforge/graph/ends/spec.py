@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from planforge.graph.signature import Signature
+from planforge.runtime.decoding.heads import DETECTIONS
 from planforge.runtime.messages import Profile, Shape, ShapeRange, TensorSpec
 
 Length = TypeVar("Length")
@@ -14,7 +16,7 @@ Length = TypeVar("Length")
 
 @dataclass(frozen=True)
 class PixelInput:
-    """An input that the engine takes as uint8 [N, H, W, C] in BGR, and the model as `gain * pixel + shift`."""
+    """The engine takes it as uint8 [N, H, W, C] in BGR, and the model as `gain * pixel + shift`."""
 
     name: str
     channels_first: bool
@@ -46,9 +48,6 @@ class Ends:
     pixels: tuple[PixelInput, ...] = ()
     boxes: BoxOutput | None = None
 
-    def __bool__(self) -> bool:
-        return bool(self.pixels or self.boxes)
-
     def shapes(self, own: Mapping[str, Shape]) -> dict[str, Shape]:
         return {**own, **{each.name: each.shape(own[each.name]) for each in self.pixels}}
 
@@ -65,3 +64,10 @@ class Ends:
         for each in self.pixels:
             by_name[each.name] = TensorSpec(each.name, "uint8", each.shape(by_name[each.name].shape))
         return list(by_name.values())
+
+    def outputs(self, own: Signature) -> Sequence[TensorSpec]:
+        """As far as the model's file tells."""
+        if not self.boxes:
+            return own.outputs
+        batch = next(spec.shape[:1] for spec in own.inputs if spec.name == self.boxes.picture)
+        return [TensorSpec(DETECTIONS, "float32", (*batch, None, 6))]

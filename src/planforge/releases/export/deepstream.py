@@ -74,6 +74,11 @@ def write(request: ExportRequest) -> Exported:
 def config(model: VisionModel) -> NvinferConfig:
     """Raises InputError if nvinfer cannot feed the model."""
     member, picture = model.member, model.picture
+    if model.image.in_engine:
+        raise InputError(
+            f"nvinfer feeds float32, but with `in_engine` its input {picture.name!r} takes uint8. Remove "
+            "that from its `image`: nvinfer normalises on the GPU itself"
+        )
     if picture.dtype != "float32":
         raise InputError(
             f"nvinfer feeds float32, but its input {picture.name!r} is {picture.dtype}. Export the ONNX file "

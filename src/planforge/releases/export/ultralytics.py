@@ -51,6 +51,11 @@ def write(request: ExportRequest) -> Exported:
 
 def metadata(model: VisionModel) -> dict[str, Any]:
     """The prefix's content. Raises InputError where Ultralytics would fail, or give wrong answers."""
+    if model.image.in_engine or model.member.decodes:
+        raise InputError(
+            "Ultralytics normalises and decodes by itself, and with `in_engine` so does the engine. Remove "
+            "`in_engine`, or call it with planforge.Predictor"
+        )
     task, class_count = _task(model)
     _require_input(model)
     _compare_resizing(model)

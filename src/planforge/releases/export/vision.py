@@ -13,7 +13,15 @@ from planforge.graph.metadata import YoloMetadata
 from planforge.planning.planner import Planner
 from planforge.releases.release import Member
 from planforge.releases.tasks import class_names_of
-from planforge.runtime.decoding.heads import Detector, Fit, Size, choose_head, fitting_heads
+from planforge.runtime.decoding.heads import (
+    DETECTIONS,
+    HEADS,
+    Detector,
+    Fit,
+    Size,
+    choose_head,
+    fitting_heads,
+)
 from planforge.runtime.errors import InputError, PlanforgeError
 from planforge.runtime.messages import TensorSpec
 from planforge.steps.engine import graph_id
@@ -58,6 +66,8 @@ class VisionModel:
     @property
     def has_final_boxes(self) -> bool:
         """Whether they need no NMS. DeepStream-Yolo exports the same six columns, but for every anchor."""
+        if self.member.decodes:
+            return not HEADS[self.member.decodes].needs_nms
         if self.head != "yolov10":
             return False
         rows = self.member.outputs[0].shape[1]
@@ -180,6 +190,8 @@ def _read_task(model: VisionModel) -> None:
             )
     if member.task and member.task.get("decode"):
         model.why_no_head = "only its `decode` function can read its outputs"
+    elif member.decodes:
+        model.fit = Fit("yolov10", (DETECTIONS,), None)  # whose layout it has
     elif model.task == "detect":
         try:
             model.fit = choose_head(detector, model.settings.head)

@@ -204,9 +204,15 @@ def _named(shapes: Mapping[str, Shape], pattern: str) -> list[str]:
 
 
 HEADS = {
-    "yolov5": Head("[N, anchors, 5 + classes]: cx, cy, w, h in pixels, objectness, classes", _dense, needs_nms=True),
+    "yolov5": Head(
+        "[N, anchors, 5 + classes]: cx, cy, w, h in pixels, objectness, classes", _dense, needs_nms=True
+    ),
     "yolov8": Head("[N, 4 + classes, anchors]: cx, cy, w, h in pixels, classes", _dense, needs_nms=True),
-    "yolox": Head("[N, cells, 5 + classes]: offsets and log sizes on a grid, objectness, classes", _dense, needs_nms=True),
+    "yolox": Head(
+        "[N, cells, 5 + classes]: offsets and log sizes on a grid, objectness, classes",
+        _dense,
+        needs_nms=True,
+    ),
     "yolov10": Head("[N, boxes, 6]: x1, y1, x2, y2 in pixels, score, class", _six_columns),
     "rtdetr": Head("[N, boxes, 6]: cx, cy, w, h from 0 to 1, score, class", _six_columns),
     "rtdetr_scores": Head("[N, 300, 4 + classes]: cx, cy, w, h from 0 to 1, classes", _dense),

@@ -1,4 +1,4 @@
-"""From one call's outputs to each picture's boxes: by a known head, by the engine itself, or by a function."""
+"""From one call's outputs to each picture's boxes: by a known head, the engine itself or a function."""
 
 from __future__ import annotations
 

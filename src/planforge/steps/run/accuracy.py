@@ -7,17 +7,19 @@ from planforge.accuracy.judge import Judge
 from planforge.accuracy.review import require_checked
 from planforge.accuracy.verdict import Verdict
 from planforge.datasets.loader import Loader
-from planforge.graph.analysis.ordering import reorderable_outputs
+from planforge.graph.analysis.ordering import Rows, reorderable_outputs
 from planforge.precision.formats import FORMATS
 from planforge.precision.search.headroom import wider_headroom
+from planforge.runtime.decoding.heads import DETECTIONS
 from planforge.steps.accuracy import AccuracyFacts, AccuracyStep, TaskFacts
 from planforge.steps.core.context import StepContext, StepResult
 from planforge.steps.engine import EngineFacts
-from planforge.steps.run.comparisons import GENERATED, comparisons, evaluator_for
+from planforge.steps.run.comparisons import GENERATED, comparisons, decoded_by, evaluator_for
 from planforge.steps.run.graphs import prepared_model
 
 _COMPARING = "comparing outputs"
 _WITHIN_REACH_DB = 40
+_DETECTIONS = {DETECTIONS: Rows(DETECTIONS, axis=1, batched=True)}
 
 
 def judged(context: StepContext, step: AccuracyStep) -> StepResult:
@@ -35,7 +37,8 @@ def judged(context: StepContext, step: AccuracyStep) -> StepResult:
     )
     loader = Loader(samples, config.budget.inputs) if samples else None
     evaluator = evaluator_for(step.model, config.budget, data)
-    judge = Judge(config.budget.accuracy, reorderable_outputs(prepared_model(context)), evaluator)
+    unordered = _DETECTIONS if decoded_by(context) else reorderable_outputs(prepared_model(context))
+    judge = Judge(config.budget.accuracy, unordered, evaluator)
     for done, comparison in enumerate(comparisons(context, step, loader), 1):
         judge.add(comparison)
         context.reporter.progress(_COMPARING, done, max(done + 1, len(loader) if loader else GENERATED))

@@ -24,6 +24,7 @@ from planforge.steps.convert import ConvertFacts, ConvertStep
 from planforge.steps.core.context import StepContext, StepResult
 from planforge.steps.prepare import PrepareFacts
 from planforge.steps.run.comparisons import evaluator_for
+from planforge.steps.run.ends import Decoding, with_ends
 from planforge.steps.run.graphs import for_target, generated, generated_for, prepared_model
 from planforge.store.documents import encode
 
@@ -53,6 +54,8 @@ def converted(context: StepContext, step: ConvertStep) -> StepResult:
     confirmed = confirm_unchanged(before, model, generated_for(model, config.profiles, 2))
     del before
     require_unrolled(model)
+    ends = config.in_engine
+    decoding = Decoding.of(model, ends.boxes, config.profiles[0]) if ends.boxes else None
     cache = (
         CalibrationCache.read(context.made("ranges", "calibration_cache"))
         if "ranges" in context.parents
@@ -62,6 +65,7 @@ def converted(context: StepContext, step: ConvertStep) -> StepResult:
         Statistics.load(context.made("statistics", "statistics")) if "statistics" in context.parents else None
     )
     result = _in_precision(context, step, model, _recipe(step, cache, statistics), statistics)
+    result = with_ends(result, ends, decoding)
     graph = save(result.model, context.scratch)
     outputs = {
         "graph": graph.onnx,
@@ -80,6 +84,8 @@ def converted(context: StepContext, step: ConvertStep) -> StepResult:
         reads_cache=result.ranges is not None,
         warnings=context.warn(summary.warnings),
     )
+    if decoding:
+        facts = facts.model_copy(update={"decodes": decoding.fit})
     return StepResult(facts, outputs, {"summary": summary})
 
 

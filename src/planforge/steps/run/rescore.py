@@ -8,7 +8,7 @@ from planforge.graph.io.files import load
 from planforge.runtime.samples import read_samples
 from planforge.steps.core.context import StepContext, StepResult
 from planforge.steps.rescore import RescoreConfig, RescoreFacts, RescoreStep
-from planforge.steps.run.comparisons import FEEDS_AT_ONCE, engine_outputs
+from planforge.steps.run.comparisons import FEEDS_AT_ONCE, decoded_by, engine_outputs
 from planforge.tasks.evaluator import Comparison, TaskSetup
 from planforge.tasks.metric import points
 
@@ -33,10 +33,11 @@ def rescored(context: StepContext, step: RescoreStep) -> StepResult:
 
 def _outputs(context: StepContext, config: RescoreConfig, loader: Loader) -> Iterator[Comparison]:
     """With the model on both sides, since only its own score is wanted."""
-    path, run, done = context.scratch / "samples", engine_outputs(context, config, config.measured), 0
+    path, fit, done = context.scratch / "samples", decoded_by(context), 0
+    run = engine_outputs(context, config, config.inputs, config.measured)
     for part in loader.pack_in_parts(path, FEEDS_AT_ONCE):
         for inputs, outputs, samples in zip(read_samples(path), run(path), part, strict=True):
-            yield Comparison(inputs, outputs, outputs, samples)
+            yield Comparison(inputs, outputs, outputs, samples, fit)
             done += 1
             context.reporter.progress(_SCORING, done, max(done + 1, len(loader)))
     context.reporter.progress(_SCORING, done, done)

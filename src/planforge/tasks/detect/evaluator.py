@@ -6,24 +6,30 @@ from functools import cached_property
 
 import numpy as np
 
-from planforge.datasets.inputs import picture_input
+from planforge.datasets.inputs import picture_input, sizes_input
 from planforge.datasets.labels.boxes import BoxLabels
-from planforge.datasets.listing import Sample
+from planforge.datasets.listing import FeedSamples, Sample
 from planforge.datasets.settings import ImageSettings
 from planforge.datasets.sources import counted, some_of
 from planforge.runtime.decoding.boxes import Detections, Thresholds
-from planforge.runtime.decoding.heads import Size
+from planforge.runtime.decoding.heads import DETECTIONS, Fit, Size
 from planforge.runtime.decoding.placement import place
+from planforge.runtime.decoding.readers import BoxReader, DetectionsReader, FunctionReader, HeadReader
+from planforge.runtime.samples import Feed
 from planforge.tasks.detect import coco
 from planforge.tasks.detect.coco import MAP_CONFIDENCE, Evaluation, Truth
 from planforge.tasks.detect.estimate import BEFORE_NMS, Moves, estimated_map, layer_distortion
 from planforge.tasks.detect.labels import PairedLabels, read_box_labels
-from planforge.tasks.detect.reader import FunctionReader, HeadReader, reader_for
+from planforge.tasks.detect.reader import reader_for
 from planforge.tasks.evaluator import Comparison, Evaluator, TaskSetup
-from planforge.tasks.metric import ClassScore, LostBoxes, NamedBox, TaskMetric, WorstPhoto
+from planforge.tasks.metric import ClassScore, LostBoxes, NamedBox, TaskMetric, WorstPhoto, points
 from planforge.tasks.predictions import NEAR_MISS, Prediction
 
 _WORST_PHOTOS = 6
+_NOTABLE_DROP = 0.001
+
+_Side = list[list[Detections]]
+"""Each picture's boxes after NMS, and then before it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +42,8 @@ class Photo:
     reference: Detections
     candidate: Detections
     moves: Moves
+    cut: "Photo | None" = None
+    """Under `task.in_engine`, the same with the FP32 model's best `max_boxes` as the candidate."""
 
 
 class Detection(Evaluator[Photo]):
@@ -43,31 +51,29 @@ class Detection(Evaluator[Photo]):
         super().__init__(setup)
         self._picture = picture_input(setup.inputs, "detect")
         self._thresholds = Thresholds(MAP_CONFIDENCE, setup.settings.iou, setup.settings.max_boxes)
-        self._reader: HeadReader | FunctionReader | None = None
+        self._reader: BoxReader | None = None
+        self._fit: Fit | None = None
         self._own_labels = read_box_labels(setup.labels, setup.samples) if setup.labels else None
 
     def read(self, comparison: Comparison) -> list[Photo]:
-        setup, image = self.setup, self._picture.image or ImageSettings()
         size = self._picture.picture_size(comparison.inputs[self._picture.name].shape)
-        self._reader = self._reader or reader_for(
-            setup.settings, setup.inputs, self._picture, comparison.reference, size, setup.metadata
+
+        def side(reader: BoxReader, outputs: Feed) -> _Side:
+            return [
+                reader.boxes(comparison.inputs, outputs, size, each)
+                for each in (self._thresholds, BEFORE_NMS)
+            ]
+
+        reader = self._reader = self._reader or self._first_reader(comparison, size)
+        exact = replace(reader, is_exact=True) if isinstance(reader, FunctionReader) else reader
+        reference, candidate = side(exact, comparison.reference), side(reader, comparison.candidate)
+        if not (comparison.fit and comparison.undecoded):
+            return self._photos(comparison.samples, size, reference, candidate)
+        whole = side(HeadReader(comparison.fit, sizes_input(self.setup.inputs)), comparison.undecoded)
+        photos, cuts = (
+            self._photos(comparison.samples, size, whole, each) for each in (candidate, reference)
         )
-        self.outputs = self._reader.outputs
-        sides = [
-            self._reader.boxes(comparison.inputs, side, size, thresholds, side is comparison.reference)
-            for thresholds in (self._thresholds, BEFORE_NMS)
-            for side in (comparison.reference, comparison.candidate)
-        ]
-        photos = []
-        for sample, *found in zip(comparison.samples, *sides, strict=False):
-            if sample:
-                placed = place(image.resize, own := sample.size or size, size, image.crop_fraction)
-                reference, candidate, *before_nms = map(placed.to_photo, found)
-                if self._paired:
-                    self._paired.require_known(reference)
-                moves = Moves.of((reference, candidate), before_nms)
-                photos.append(Photo(sample.name, own, self._truth(sample), reference, candidate, moves))
-        return photos
+        return [replace(photo, cut=cut) for photo, cut in zip(photos, cuts, strict=True)]
 
     def label_of(self, sample: Sample) -> np.ndarray | None:
         truth = self._truth(sample)
@@ -119,15 +125,44 @@ class Detection(Evaluator[Photo]):
                 f"mAP leaves out {len(bare)} of {counted(len(records), 'photos')}, which "
                 f"{self._labels.path.name} does not list: {some_of(bare)}"
             )
+        if cuts := [photo.cut for photo in records if photo.cut]:
+            alone = self.measured(cuts, explain=False) or self.estimated(cuts, explain=False)
+            if alone and alone.drop >= _NOTABLE_DROP:
+                yield (
+                    f"keeping only the best {self.setup.settings.max_boxes} boxes before NMS costs even the "
+                    f"FP32 model {points(alone.drop)} points, which count in the drop. Raise `task.max_boxes` "
+                    "to win them back"
+                )
 
     def class_name(self, index: int) -> str:
         return (self._labels.names.get(index) if self._labels else None) or super().class_name(index)
 
+    def _first_reader(self, comparison: Comparison, size: Size) -> BoxReader:
+        if comparison.fit:
+            self._fit, self.outputs = comparison.fit, (DETECTIONS,)
+            return DetectionsReader(comparison.fit.head)
+        setup, outputs = self.setup, comparison.reference
+        reader = reader_for(setup.settings, setup.inputs, self._picture, outputs, size, setup.metadata)
+        self._fit = reader.fit if isinstance(reader, HeadReader) else None
+        self.outputs = self._fit.outputs if self._fit else tuple(outputs)
+        return reader
+
+    def _photos(self, samples: FeedSamples, size: Size, first: _Side, second: _Side) -> list[Photo]:
+        image, photos = self._picture.image or ImageSettings(), []
+        for sample, *found in zip(samples, first[0], second[0], first[1], second[1], strict=False):
+            if sample:
+                placed = place(image.resize, own := sample.size or size, size, image.crop_fraction)
+                reference, candidate, *before_nms = map(placed.to_photo, found)
+                if self._paired:
+                    self._paired.require_known(reference)
+                moves = Moves.of((reference, candidate), before_nms)
+                photos.append(Photo(sample.name, own, self._truth(sample), reference, candidate, moves))
+        return photos
+
     @cached_property
     def _paired(self) -> PairedLabels | None:
         """Only the model's first outputs show how many classes it has."""
-        fit = self._reader.fit if self._reader else None
-        return PairedLabels(self._own_labels, self.setup.settings, fit) if self._own_labels else None
+        return PairedLabels(self._own_labels, self.setup.settings, self._fit) if self._own_labels else None
 
     @property
     def _labels(self) -> BoxLabels | None:
