@@ -108,5 +108,5 @@ def test_arrays_that_no_pixels_give_are_refused():
     pixels = pixel_inputs(
         [Input("x", "float32", ShapeRange(shape, shape, shape), ImageSettings(in_engine=True))]
     )
-    with pytest.raises(InputError, match="stands for -510 to -510. Correct its `scale`"):
+    with pytest.raises(InputError, match=r"stands for -510 to -510\. Correct its `scale`"):
         with_pixels({"x": np.full(shape, -2, np.float32)}, pixels)

@@ -159,7 +159,7 @@ class ConvertStep(VariantStep):
 
     @cached_property
     def ends(self) -> Ends:
-        """What turns the model's inputs and outputs into the engine's. A reference engine keeps the model's."""
+        """What turns the model's inputs and outputs into the engine's. A reference engine has none."""
         if self.slot.variant == REFERENCE_VARIANT:
             return Ends()
         task = self.model.section.task

@@ -98,7 +98,7 @@ class EngineStep(VariantStep):
     def config(self) -> EngineConfig:
         return EngineConfig(
             **self.plan.on_device,
-            profiles=self.plan.layout.profiles,
+            profiles=self.graph.ends.profiles(self.plan.layout.profiles),
             custom_ops=self.model.signature.custom_ops,
             options=self.plan.settings.builder_options(),
         )

@@ -8,7 +8,7 @@ import onnx
 
 from tests.support.standin.strict import Behaviour
 
-TYPES = {1: "FLOAT", 3: "INT8", 6: "INT32", 7: "INT64", 9: "BOOL", 10: "HALF"}
+TYPES = {1: "FLOAT", 2: "UINT8", 3: "INT8", 6: "INT32", 7: "INT64", 9: "BOOL", 10: "HALF"}
 LAYERS = {
     "Conv": "CONVOLUTION",
     "Softmax": "SOFTMAX",

@@ -34,13 +34,13 @@ def as_bgr(frame: Any) -> np.ndarray:
 def picture_of(entry: Entry) -> str:
     """The input that takes the frames. The release must say how, and give every other input's value."""
     pictures, values = list(entry["preprocessing"]), entry.get("values", {})
-    if len(pictures) != 1:
+    if not pictures:
         raise InputError(
-            f"it takes {len(pictures)} pictures at once ({', '.join(pictures)}). Call it with planforge.Engine"
-            if pictures
-            else "it does not say how a frame becomes an input. Give the input an `image` section, and release "
-            "it again"
+            "its release does not say how a frame becomes an input. Give the input an `image` section, and "
+            "release it again"
         )
+    if len(pictures) > 1:
+        raise InputError(f"it takes a picture as each of {', '.join(pictures)}. Use planforge.Engine")
     if unfilled := [each["name"] for each in entry["inputs"] if each["name"] not in (*pictures, *values)]:
         raise InputError(
             f"it has no value for the input {unfilled[0]!r}. Give that input a `value`, and release it again"
@@ -63,13 +63,9 @@ class FrameFeeder:
             self.preprocessor = Preprocessor.of({**image, "color": "bgr"}, shape, "uint8", -1)
         else:
             self.preprocessor = Preprocessor.of(image, shape, self._dtypes[name], self.model_axis)
-        fitted = self.preprocessor
+        wanted = self.preprocessor.color, self.preprocessor.channels, self.preprocessor.normalisation.axis
         self._takes_bytes = self._dtypes[name] == "uint8"
-        self._takes_frames = self._takes_bytes and (fitted.color, fitted.shape[-1], fitted.channels) == (
-            "bgr",
-            3,
-            3,
-        )
+        self._takes_frames = self._takes_bytes and wanted == ("bgr", 3, -1)
         self._batches = [
             (sizes.min[0], sizes.max[0]) if self.is_batched else (1, 1)
             for sizes in (profile[name] for profile in engine.profiles)
@@ -77,7 +73,7 @@ class FrameFeeder:
         ]
         self.most = max(most for _, most in self._batches)
         """How many frames fit in one call."""
-        self._pinned = np.empty(0)
+        self._pinned: np.ndarray = np.empty(0)
 
     def feed(self, frames: Sequence[np.ndarray]) -> Feed:
         """Good until the next. Where the engine takes no batch so small, the last rows are stale."""

@@ -85,14 +85,18 @@ class Predictor(Generic[Result]):
         if not isinstance(frames, (list, tuple)):
             return self([frames])[0]
         pictures, most = [as_bgr(frame) for frame in frames], self._feeder.most
-        read = {"classify": self._classify, "detect": self._detect, "segment": self._segment}[self.task]
         results: list[Any] = []
         with self._lock:
             for start in range(0, len(pictures), most):
                 batch = pictures[start : start + most]
                 feed = self._feeder.feed(batch)
-                results += read(feed, self.engine.infer(feed, copy=False), batch)
+                results += self._read(feed, self.engine.infer(feed, copy=False), batch)
         return results
+
+    def _read(self, inputs: Feed, outputs: Feed, frames: Sequence[np.ndarray]) -> Sequence[Any]:
+        if self.task == "detect":
+            return self._detect(inputs, outputs, frames)
+        return self._classify(outputs, frames) if self.task == "classify" else self._segment(outputs, frames)
 
     def _detect(self, inputs: Feed, outputs: Feed, frames: Sequence[np.ndarray]) -> list[DetectResult]:
         preprocessor = self._feeder.preprocessor
@@ -112,7 +116,7 @@ class Predictor(Generic[Result]):
         sizes = next((spec.name for spec in self.engine.inputs if spec.name != self._feeder.picture), None)
         return HeadReader(choose_head(detector, entry["task"].get("head")), sizes)
 
-    def _classify(self, inputs: Feed, outputs: Feed, frames: Sequence[np.ndarray]) -> list[ClassifyResult]:
+    def _classify(self, outputs: Feed, frames: Sequence[np.ndarray]) -> list[ClassifyResult]:
         name = class_output(outputs)
         if name is None:
             raise InputError(
@@ -126,7 +130,7 @@ class Predictor(Generic[Result]):
             for row in rows
         ]
 
-    def _segment(self, inputs: Feed, outputs: Feed, frames: Sequence[np.ndarray]) -> list[SegmentResult]:
+    def _segment(self, outputs: Feed, frames: Sequence[np.ndarray]) -> list[SegmentResult]:
         feeder, size, results = self._feeder, self._feeder.preprocessor.size, []
         types = {name: (array.shape, array.dtype.name) for name, array in outputs.items()}
         found = find_map(types, size, self._class_count, feeder.is_batched, feeder.model_axis)
@@ -182,7 +186,7 @@ def _thresholds(task: dict[str, Any]) -> Thresholds:
     chosen = Thresholds(task["confidence"], task["iou"], task["max_boxes"])
     if not (0 <= chosen.confidence < 1 and 0 < chosen.iou <= 1 and chosen.max_boxes >= 1):
         raise InputError(
-            f"`confidence` and `iou` run from 0 to 1, and `max_boxes` from 1, but they are {chosen.confidence}, "
-            f"{chosen.iou} and {chosen.max_boxes}."
+            f"`confidence` and `iou` run from 0 to 1, and `max_boxes` from 1, but they are "
+            f"{chosen.confidence}, {chosen.iou} and {chosen.max_boxes}."
         )
     return chosen

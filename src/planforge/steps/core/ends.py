@@ -58,7 +58,7 @@ def _box_output(inputs: Sequence[Input], task: TaskSettings) -> BoxOutput:
     size = picture.picture_size(picture.range.min)
     if len(picture.range.opt) != 4 or size != picture.picture_size(picture.range.max):
         raise InputError(
-            f"`task.in_engine` needs a batch of pictures of one height and width, but the model has {picture}; "
-            "give it such a `shape`, or remove `in_engine`"
+            f"`task.in_engine` needs a batch of pictures of one height and width, but the model has "
+            f"{picture}; give it such a `shape`, or remove `in_engine`"
         )
     return BoxOutput(picture.name, size, sizes_input(inputs), task.head, task.class_count, task.max_boxes)

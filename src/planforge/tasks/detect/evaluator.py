@@ -130,8 +130,8 @@ class Detection(Evaluator[Photo]):
             if alone and alone.drop >= _NOTABLE_DROP:
                 yield (
                     f"keeping only the best {self.setup.settings.max_boxes} boxes before NMS costs even the "
-                    f"FP32 model {points(alone.drop)} points, which count in the drop. Raise `task.max_boxes` "
-                    "to win them back"
+                    f"FP32 model {points(alone.drop)} points, which count in the drop. Raise "
+                    "`task.max_boxes` to win them back"
                 )
 
     def class_name(self, index: int) -> str:

@@ -45,7 +45,7 @@ def as_detections(reader: HeadReader, inputs: Feed, outputs: Feed, size: Size, c
 def _function_reader(function: Function, picture: Input) -> FunctionReader:
     loaded = function.load("outputs, size")
 
-    def decode(outputs: Feed, size: Size) -> np.ndarray:
+    def decode(outputs: Feed, size: Size) -> object:
         return function.call(lambda: np.asarray(loaded(outputs, size), np.float32), ROWS)
 
     return FunctionReader(decode, str(function), picture.name)
