@@ -10,13 +10,13 @@ import pytest
 from planforge.calibration.cache import CalibrationCache
 from planforge.project.loader import load_project
 from planforge.releases.gates import GateError
-from planforge.runtime.errors import InputError, PlanforgeError
+from planforge.runtime.errors import InputError
 from planforge.steps.convert import ConvertStep
 from tests.runtime.conftest import world  # noqa: F401
 from tests.support import models
 from tests.support.detectors import square_detector, write_coco, write_squares
 from tests.support.frames import colours, deployed, edited, in_this_process, passed, squares
-from tests.support.shipping import release, ship
+from tests.support.shipping import release
 from tests.support.standin.world import creator, on
 
 PIXELS = {"images": {"image": {"in_engine": True}}}
@@ -196,8 +196,8 @@ def test_a_release_says_what_changed_and_the_live_engine_is_scored_as_it_was_bui
     (against,) = folder.run("diff", "net", "--json").json["against"]
     assert "net: input images was uint8 [1, 64, 64, 3] and is float32 [1, 3, 64, 64]" in against["interface"]
     assert (against["models"][0]["samples_compared"], against["models"][0]["predictions"]) == (6, [])
-    with pytest.raises(PlanforgeError, match="output detections was float32"):
-        ship(folder)
+    refused = folder.run("deploy", "net")
+    assert (refused.status, "--allow-io-change" in refused.stdout + refused.stderr) == (1, True)
     assert "in_engine" not in json.dumps(
         [each.task | each.preprocessing for each in release(folder).models.values()]
     )
@@ -231,7 +231,8 @@ def test_a_dynamic_batch_stays_one_for_triton(tmp_path):
             task=task,
             profiles={"batch": [1, 2, 4]},
             variants=["fp32"],
-            accuracy={"max_task_drop": 0.25},
+            calibration=None,
+            validation=None,
         )
     )
     assert folder.run("export", "net", "--format", "triton", "--out", tmp_path / "out").status == 0
