@@ -37,7 +37,7 @@ def assets_of(step: Step) -> list[AssetKey]:
 
 
 def checks_of(step: Step) -> list[Step]:
-    kinds = (kind for kind in STEPS.values() if kind.asset and kind.asset.check_of is type(step))
+    kinds = (kind for kind in STEPS.values() if kind.asset and kind.asset.check_of is STEPS[step.kind])
     return [kind.of(step.model, step.slot.variant, step.slot.target) for kind in kinds]
 
 

@@ -12,6 +12,7 @@ from planforge.reports.text import size
 from planforge.runtime.messages import TensorSpec
 from planforge.sources.files import contents_digest
 from planforge.steps.accuracy import AccuracyFacts, AccuracyStep, verdict_of
+from planforge.steps.auto.tune import TuneFacts, TuneStep
 from planforge.steps.benchmark import BenchmarkFacts, BenchmarkStep
 from planforge.steps.calibrate import CalibrateStep
 from planforge.steps.convert import ConvertStep, summary_of
@@ -38,7 +39,13 @@ def tensors(specs: Iterable[TensorSpec]) -> dg.TableMetadataValue:
 def metadata_of(store: Store, manifest: Manifest) -> Metadata:
     """Any step's main file and plain facts, and for some steps more."""
     kind = STEPS[manifest.slot.kind]
-    more = {ConvertStep: _graph, EngineStep: _engine, AccuracyStep: _accuracy, BenchmarkStep: _benchmark}
+    more = {
+        TuneStep: _race,
+        ConvertStep: _graph,
+        EngineStep: _engine,
+        AccuracyStep: _accuracy,
+        BenchmarkStep: _benchmark,
+    }
     shown = {
         **(_task(store, manifest) if kind is AccuracyStep else {}),
         **_file(store, manifest.outputs.get(kind.output or "")),
@@ -99,6 +106,10 @@ def origin(store: Store, engine: Manifest) -> Metadata:
         "TensorRT": known["tensorrt"],
         "device": device.get("jetson") or device.get("gpu") or "no GPU",
     }
+
+
+def _race(store: Store, manifest: Manifest) -> Metadata:
+    return {"candidates": table(plain(TuneFacts.of(manifest).candidates))}
 
 
 def _graph(store: Store, manifest: Manifest) -> Metadata:

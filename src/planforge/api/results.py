@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from planforge.planning.build import Action, BuildResult
 from planforge.planning.status import EngineStatus, State
 from planforge.steps.accuracy import AccuracyFacts
+from planforge.steps.auto.tune import CandidateFacts
 from planforge.steps.convert import ConvertFacts, ConvertStep
 from planforge.steps.engine import EngineFacts, EngineStep, graph_id
 from planforge.store.manifest import Manifest
@@ -46,6 +47,8 @@ class EngineReport:
     accuracy: AccuracyFacts | None
     latency_ms: float | None
     no_latency: str | None
+    candidates: list[CandidateFacts]
+    """What `precision: auto` tried. Empty for any other variant."""
 
     def __str__(self) -> str:
         return f"{self.model}/{self.variant} for {self.target}"
@@ -81,6 +84,7 @@ class EngineReport:
             accuracy=status.accuracy,
             latency_ms=status.timing.compute.p50 if status.timing else None,
             no_latency=status.benchmark.reason if status.benchmark else None,
+            candidates=list(status.candidates),
         )
 
 

@@ -21,6 +21,8 @@ from planforge.releases.signing.statement import member_lineage
 from planforge.runtime.deploy.inventory import ScannedFile
 from planforge.runtime.errors import PlanforgeError
 from planforge.runtime.messages import Fingerprint
+from planforge.steps.auto.chosen import ChosenEngineStep
+from planforge.steps.auto.tune import races_won
 from planforge.steps.core.step import Step
 from planforge.steps.engine import EngineConfig, EngineStep
 from planforge.store.blobs import DamagedRecordError
@@ -134,7 +136,9 @@ class Examiner:
         A manifest keeps the names that it was first built under, so it is compared with every engine of the
         project, in case of a rename. The reasons are for the closest match: one of `own`, or the last build.
         """
-        named = [*own, *(build.slot for build in reversed(builds))]
+        races = races_won(self._planner.store, builds[-1])
+        chosen_for = (race.slot._replace(kind=EngineStep.kind) for race in reversed(races))
+        named = [*own, *(build.slot for build in reversed(builds)), *chosen_for]
         on_target = [slot._replace(target=target or slot.target) for slot in named]
         nearest = [self._specs[slot] for slot in on_target if slot in self._specs]
         others = [spec for spec in self._specs.values() if target in (None, spec.target)]
@@ -164,6 +168,9 @@ class Examiner:
 
     def _asks_for(self, step: Step, made: Manifest) -> bool:
         """Whether today's step has the key of `made`. A later `--force` or `gc` does not change that."""
+        if isinstance(step, ChosenEngineStep):
+            races = races_won(self._planner.store, made)
+            return self._gave(step, made) or any(self._asks_for(step.race, race) for race in races)
         parents = self._ancestry.parents(made)
         return (
             made.needed == step.needs.keys()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from planforge.cli import flags
+from planforge.cli.engines import print_candidates
 from planforge.cli.flag_names import in_flags, naming_flags
 from planforge.cli.flags import AsJson, Verbose
 from planforge.cli.terminal import Terminal, complain, print_json, say
@@ -14,6 +15,7 @@ from planforge.oneshot.scratch import given
 from planforge.precision.formats import FORMATS
 from planforge.reports.text import size
 from planforge.runtime.errors import InputError
+from planforge.steps.auto.tune import CandidateFacts
 
 if TYPE_CHECKING:
     from planforge.oneshot.record import Record
@@ -31,7 +33,10 @@ def convert(
     onnx_dir: Annotated[Path | None, typer.Option(help="Convert every model in this folder.")] = None,
     output_dir: Annotated[Path | None, typer.Option(help="Write <stem>.plan here.")] = None,
     precision: Annotated[
-        str | None, typer.Option(help=f"One of {', '.join(FORMATS)}. Default: fp16.")
+        str | None, typer.Option(help=f"One of {', '.join(FORMATS)}, or auto for the fastest. Default: fp16.")
+    ] = None,
+    tune_minutes: Annotated[
+        float | None, typer.Option(min=0, help="With --precision auto, when to stop building. Default: 30.")
     ] = None,
     fp16: Annotated[bool, typer.Option("--fp16", help="The same as --precision fp16.")] = False,
     fp32: Annotated[bool, typer.Option("--fp32", help="The same as --precision fp32.")] = False,
@@ -110,7 +115,7 @@ def convert(
             workspace=flags.only("The workspace", *sizes),
             tactic_sources=flags.items_of(tactic_sources),
         ),
-        variant=given(optimization_level=optimization_level, typing=typing),
+        variant=given(optimization_level=optimization_level, typing=typing, tune=given(minutes=tune_minutes)),
         plugins=tuple(plugin_lib or ()),
         register=tuple(register or ()),
         calibration_cache=calibration_cache,
@@ -223,6 +228,8 @@ def _conclude(records: "list[Record]", quietly: bool) -> None:
     for record in records:
         accuracy = record.check
         judged = f"{accuracy.summary.removesuffix(')')} inputs)" if accuracy.verdict else "not judged"
+        if not quietly and len(record.candidates) > 1:
+            print_candidates(record.onnx, [CandidateFacts(**each) for each in record.candidates])
         if not quietly:
             say(
                 f"Built {record.engine}: {record.precision.upper()}, {size(record.engine_bytes)}, "

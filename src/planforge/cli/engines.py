@@ -7,6 +7,7 @@ from planforge.api.results import EngineReport
 from planforge.cli.terminal import age, print_json, print_table, say
 from planforge.reports.text import size
 from planforge.steps.accuracy import AccuracyFacts, TaskFacts
+from planforge.steps.auto.tune import CandidateFacts
 
 _TASK_DETAILS = ("drop, 95%", "samples", "lost boxes")
 _COLUMNS = (
@@ -22,6 +23,10 @@ def print_engines_as_json(engines: Sequence[EngineReport]) -> None:
 
 def print_engines(engines: Sequence[EngineReport], states: Sequence[str]) -> None:
     print_table(_COLUMNS, map(_row, engines, states), optional=_TASK_DETAILS)
+    for engine in engines:
+        if len(engine.candidates) > 1:
+            say()
+            print_candidates(str(engine), engine.candidates)
     notes: dict[str, list[str]] = {}
     for engine in engines:
         for note in [*engine.reasons, *_remarks(engine.accuracy), *engine.notes]:
@@ -32,6 +37,25 @@ def print_engines(engines: Sequence[EngineReport], states: Sequence[str]) -> Non
         more = f" and {len(names) - 3} more" if len(names) > 3 else ""
         say(f"{', '.join(names[:3])}{more}: {note}")
     _print_devices(engines)
+
+
+def print_candidates(whose: str, candidates: Sequence[CandidateFacts]) -> None:
+    say(f"The candidates of {whose}:")
+    rows = (
+        (
+            each.name,
+            each.precision,
+            each.verdict,
+            _latency(each.latency_ms),
+            "chosen: " * each.chosen + each.reason,
+        )
+        for each in candidates
+    )
+    print_table(("candidate", "precision", "accuracy", "raced", "why"), rows)
+
+
+def _latency(milliseconds: float | None) -> str | None:
+    return None if milliseconds is None else f"{milliseconds:.3f} ms"
 
 
 def _print_devices(engines: Sequence[EngineReport]) -> None:
@@ -52,7 +76,7 @@ def _row(engine: EngineReport, state: str) -> list[object]:
         *_task_cells(task),
         accuracy.summary if accuracy and accuracy.verdict else None,
         f"{accuracy.snr_db:.1f} dB" if accuracy and accuracy.snr_db is not None and not task else None,
-        None if engine.latency_ms is None else f"{engine.latency_ms:.3f} ms",
+        _latency(engine.latency_ms),
         engine.sha256 and engine.sha256[:12],
     ]
 

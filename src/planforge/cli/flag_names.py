@@ -25,6 +25,8 @@ _FLAGS = [
     (r"`tactic_sources: \[(.*?)\]`", lambda match: f"--tactic-sources {match[1].replace(' ', '')}"),
     (r"(under (the model's )?`plugins`( in the project file)?, or )?with --plugin_lib", "with --plugin-lib"),
     (r"(under|as) `plugins`", "with --plugin-lib"),
+    (r"`tune`|`tune\.minutes: (\S+)`", lambda match: " ".join(filter(None, ["--tune-minutes", match[1]]))),
+    (r"`precision: auto`", "--precision auto"),
     (r"`tactic_sources`", "--tactic-sources"),
     (r"`workspace`", "--workspace-mb"),
     (r"`profiles`", "--dim"),

@@ -83,10 +83,14 @@ class Revocations:
             return []
         try:
             behind = self.behind(step)
+            candidates = (
+                each for role, each in self._ancestry.parents(step).items() if role not in step.needed
+            )
             repeated = {
                 digest
-                for digest in behind.keys() & products(step).values()
-                if not self.by_digest[digest].came_after(step)
+                for maker in (step, *candidates)
+                for digest in behind.keys() & products(maker).values()
+                if not self.by_digest[digest].came_after(maker)
             }
             unavoidable = repeated | self._inherited(parents).keys()
         except DamagedRecordError:

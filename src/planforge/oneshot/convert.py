@@ -15,7 +15,7 @@ from planforge.oneshot.scratch import TARGET, Section, given, models_files, requ
 from planforge.planning.planner import Planner
 from planforge.planning.runner import Runner
 from planforge.planning.watcher import NOBODY, Watcher
-from planforge.precision.formats import WITH_RANGES, needs_ranges
+from planforge.precision.formats import AUTO, WITH_RANGES, needs_ranges
 from planforge.project.guesses import name_for, takes_tokens
 from planforge.project.loader import project_from
 from planforge.project.specs import EngineSpec, engine_specs
@@ -54,8 +54,12 @@ def convert(engines: Mapping[Path, Path], conversion: Conversion, watcher: Watch
         conversion.calibration_cache or conversion.samples.path
     ):
         _require_own_scales(signatures, conversion.precision)
-    if conversion.calibration_cache and conversion.precision.lower() not in WITH_RANGES:
+    if conversion.calibration_cache and conversion.precision.lower() not in (*WITH_RANGES, AUTO):
         raise InputError(f"{conversion.precision.upper()} reads no calibration cache. Add --precision int8.")
+    if conversion.precision.lower() == AUTO and not conversion.check:
+        raise InputError(
+            "--precision auto chooses among the engines that pass their check. Remove --no-check."
+        )
     names = _names(list(engines))
     models = {names[onnx]: _model(onnx, signatures[onnx], conversion, watcher) for onnx in engines}
     if conversion.register and not any("plugins" in model for model in models.values()):
@@ -69,7 +73,8 @@ def convert(engines: Mapping[Path, Path], conversion: Conversion, watcher: Watch
             tell_assumptions(planner, spec, watcher.reporter(spec.model))
         planner.devices.refresh(TARGET, watcher.reporter(TARGET))
         for spec in specs:
-            planner.step(ConvertStep, spec)  # refuses ops that the target lacks
+            for note in planner.step(ConvertStep, spec).notes():  # planning refuses ops that the target lacks
+                watcher.reporter(spec.model).log("warning", note)
         runner = Runner(planner, watcher)
         return [build_to(outputs[spec.model], planner, runner, spec, conversion.check) for spec in specs]
 
@@ -177,7 +182,10 @@ def _model(onnx: Path, signature: Signature, conversion: Conversion, watcher: Wa
     plugins = plugin_sections(signature, conversion.plugins, conversion.register)
     for plugin in plugins:
         reporter.log("info", f"using the plugin library {plugin['library']}")
-    variant = {**(_FOR_TOKENS if takes_tokens(signature) else {}), **conversion.variant}
+    defaults = dict(_FOR_TOKENS if takes_tokens(signature) else {})
+    if conversion.precision.lower() == AUTO:  # which tries the levels itself
+        defaults.pop("optimization_level", None)
+    variant = {**defaults, **conversion.variant}
     if not conversion.check and not samples.path:  # the search would judge on the same made-up inputs
         variant["accuracy"] = {"fallback": "none"}
     return given(

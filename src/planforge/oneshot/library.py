@@ -36,6 +36,7 @@ def build_engine(
 ) -> Path:
     """Build an engine at `precision`, check its accuracy, and return its path.
 
+    `precision="auto"` keeps the fastest of several candidates, within `tune={"minutes": 30}`.
     Layers that the accuracy budget needs wider are lifted, and a warning says so if that is all of them.
     `output` defaults to the model's path, ending in `.engine`. INT8 needs a `calibration_cache`, or a
     folder of `samples` to calibrate on. `dimensions` gives (min, opt, max) by name and `shapes` fixes

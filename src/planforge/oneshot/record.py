@@ -9,10 +9,12 @@ from planforge.planning.planner import Planner
 from planforge.precision.formats import WITH_RANGES
 from planforge.project.specs import EngineSpec
 from planforge.steps.accuracy import AccuracyFacts
+from planforge.steps.auto.tune import TuneFacts, TuneStep
 from planforge.steps.convert import ConvertFacts
 from planforge.steps.core.keys import keyed
 from planforge.steps.engine import EngineConfig, EngineFacts, graph_id
 from planforge.steps.prepare import PrepareFacts
+from planforge.store.documents import plain
 from planforge.store.manifest import Manifest
 
 
@@ -46,6 +48,7 @@ class Record:
     layers: int | None = None
     reformats: int | None = None
     unasked_fp32: tuple[str, ...] | None = None
+    candidates: tuple[dict[str, Any], ...] = ()
 
     @property
     def check(self) -> AccuracyFacts:
@@ -66,6 +69,7 @@ def record_of(
 ) -> Record:
     graph = planner.store.manifest(graph_id(engine))
     prepared = planner.store.manifest(graph.parents["prepared"])
+    race = planner.store.head(TuneStep.slot_for(planner.model(spec.model), spec.variant, spec.target))
     config, facts = EngineConfig.of(engine), EngineFacts.of(engine)
     return Record(
         engine=str(output.absolute()),
@@ -96,4 +100,5 @@ def record_of(
         layers=facts.layers,
         reformats=facts.reformats,
         unasked_fp32=facts.unasked_fp32,
+        candidates=tuple(plain(TuneFacts.of(race).candidates)) if race else (),
     )

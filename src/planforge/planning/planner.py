@@ -119,13 +119,12 @@ class Planner:
 
     def _stored(self, step: Step, key: str, parents: Mapping[str, Manifest]) -> Manifest | None:
         """The stored result with a step's key, if all of its files are whole."""
+        if adopted := step.adopted(parents):
+            return self.store.readable(adopted)
         result = self.store.result(key)
         if result is None and (last := self.store.head(step.slot)) and step.asks_for(last, parents):
             result = last
-        is_sound = (
-            result and not step.fault_in(result) and all(map(self.store.holds, result.outputs.values()))
-        )
-        return result if is_sound else None
+        return result if result and not step.fault_in(result) and step.is_whole(result, self.store) else None
 
     def reusable(self, step: Step, parents: Mapping[str, Manifest]) -> Manifest | None:
         """The stored result of a step, unless it was revoked. A step that reads a revoked file is refused."""

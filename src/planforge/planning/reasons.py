@@ -8,11 +8,13 @@ from planforge import __version__
 from planforge.lineage.ancestry import title_of
 from planforge.planning.planner import Planner
 from planforge.planning.sample_changes import changed_samples
+from planforge.steps.auto.chosen import ChosenEngineStep, ChosenStep
+from planforge.steps.auto.tune import TuneFacts, races_won
 from planforge.steps.core.keys import canonical
 from planforge.steps.core.records import revisions_of
 from planforge.steps.core.revisions import REVISIONS
 from planforge.steps.core.step import Step
-from planforge.steps.engine import EngineStep
+from planforge.steps.engine import EngineFacts, EngineStep
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.manifest import Manifest
 
@@ -29,6 +31,24 @@ def reasons_for(planner: Planner, step: Step) -> list[str]:
 
 
 def differences(planner: Planner, step: Step, old: Manifest) -> Iterator[str]:
+    if isinstance(step, ChosenEngineStep):
+        yield from _changed_choice(planner, step, old)
+    elif not isinstance(step, ChosenStep):  # the engine that was chosen with it tells
+        yield from _changed_inputs(planner, step, old)
+
+
+def _changed_choice(planner: Planner, step: ChosenEngineStep, old: Manifest) -> list[str]:
+    won = sorted(races_won(planner.store, old), key=lambda race: race.slot == step.race.slot)
+    if not won:
+        return [f"precision changed from {EngineFacts.of(old).precision} to auto"]
+    if found := [*planner.revocations.spoil(won[-1]), *_changed_inputs(planner, step.race, won[-1])]:
+        return found
+    if current := planner.status(step.race).result:
+        return [f"a later race {TuneFacts.of(current).outcome}"] * (current != won[-1])
+    return ["its candidates changed"] * (won[-1].settings["candidates"] != step.race.settings["candidates"])
+
+
+def _changed_inputs(planner: Planner, step: Step, old: Manifest) -> Iterator[str]:
     kind = step.kind.replace("_", " ")
     if old.recipe != step.recipe:
         yield f"an upgrade of planforge changed how the {kind} is made"
@@ -52,7 +72,7 @@ def differences(planner: Planner, step: Step, old: Manifest) -> Iterator[str]:
     yield from (f"no longer reads {role}" for role in old.needed - step.needs.keys())
     status = planner.status(step)
     if status.key == old.key and not all(map(planner.store.holds, old.outputs.values())):
-        yield f"the stored {kind} is missing or damaged"
+        yield f"the stored {(step.output or kind).replace('_', ' ')} is missing or damaged"
 
 
 def _changed_parent(planner: Planner, need: Step, old: Manifest | None) -> list[str]:
@@ -78,7 +98,7 @@ def _changed_files(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
 
 
 def _changed_settings(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
-    before, after = (canonical(each) | {"revisions": None} for each in (old, new))
+    before, after = (canonical(each) | {"revisions": None, "candidates": None} for each in (old, new))
     changes = list(_changes(before, after, ()))
     yield from changes[:_MOST_SETTINGS]
     if len(changes) > _MOST_SETTINGS:

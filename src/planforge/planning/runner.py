@@ -10,8 +10,8 @@ from pathlib import Path
 from planforge import __version__
 from planforge.planning.fetching import remote_of
 from planforge.planning.planner import Planner
-from planforge.planning.watcher import NOBODY, Failure, TransientError, Watcher
-from planforge.runtime.errors import PlanforgeError
+from planforge.planning.watcher import NOBODY, Failure, Watcher
+from planforge.runtime.errors import PlanforgeError, TransientError
 from planforge.runtime.progress import Reporter
 from planforge.steps.core.context import DeviceAccess, StepContext
 from planforge.steps.core.step import Step
@@ -81,42 +81,41 @@ class Runner:
         self._store.create()
         reporter = self._watcher.reporter(str(step.slot))
         with self._sole_maker(key, reporter), self._store.scratch() as scratch:
-            if self.remote:
-                self.remote.connect()
-            result = self._planner.reusable(step, parents)
-            if self.remote and not (result or newer_than) and (result := self.remote.result(step, parents)):
-                reporter.log("info", "taken from the remote")
+            result = self._reusable(step, parents, may_fetch=not newer_than)
             # A date in the future comes from a wrong clock, and says nothing of when it was made.
-            if result is None or (newer_than and not newer_than <= result.created <= timestamp()):
+            is_forced = result and newer_than and not newer_than <= result.created <= timestamp()
+            if result is None or (is_forced and not step.adopted(parents)):
                 if self.remote:
                     self.remote.timing_cache(step)
-                result = self._commit(step, key, self._context(step, dict(parents), scratch, reporter))
+                context = self._context(step, dict(parents), scratch, reporter, newer_than)
+                result = self._commit(step, key, context)
                 self._watcher.made(step.slot, result)
             if is_head:
                 self._store.set_head(step.slot, result)
                 self._planner.failures.clear(step.slot)
         return result
 
-    def _context(
-        self, step: Step, parents: dict[str, Manifest], scratch: Path, reporter: Reporter
-    ) -> StepContext:
-        def run_candidate(name: str) -> Manifest:
-            candidate = step.candidates[name]
-            own = {role: self.ensure(need) for role, need in candidate.needs.items()}
-            parents[CANDIDATE + name] = self._reuse_or_run(candidate, candidate.key(own), own, is_head=False)
-            return parents[CANDIDATE + name]
+    def _reusable(self, step: Step, parents: Mapping[str, Manifest], may_fetch: bool) -> Manifest | None:
+        if self.remote:
+            self.remote.connect()
+        result = self._planner.reusable(step, parents)
+        if self.remote and may_fetch and not result and (result := self.remote.result(step, parents)):
+            self._watcher.reporter(str(step.slot)).log("info", "taken from the remote")
+        return result
 
-        devices, revoked = self._planner.devices, self._planner.revocations.makers
+    def _context(
+        self, step: Step, parents: dict[str, Manifest], scratch: Path, reporter: Reporter, newer_than: str
+    ) -> StepContext:
         return StepContext(
             step.slot.target,
             parents,
             self._store,
-            devices,
+            self._planner.devices,
             self._gpu,
             scratch,
             reporter,
-            run_candidate,
-            revoked,
+            _CandidateRunner(self, parents, newer_than),
+            self._planner.revocations.makers,
         )
 
     def _commit(self, step: Step, key: str, context: StepContext) -> Manifest:
@@ -158,6 +157,35 @@ class Runner:
     def _sole_maker(self, key: str, reporter: Reporter) -> AbstractContextManager[None]:
         waiting = "waiting for another run that is making the same thing"
         return self._store.turn(key, lambda: reporter.log("info", waiting))
+
+
+class _CandidateRunner:
+    """A candidate is no slot's latest result, and its failure is for the step that ran it to deal with."""
+
+    def __init__(self, runner: Runner, parents: dict[str, Manifest], newer_than: str) -> None:
+        self._runner, self._parents, self._newer_than = runner, parents, newer_than
+        self._results: dict[Step, Manifest] = {}
+
+    def run(self, name: str, step: Step) -> Manifest:
+        if error := self._runner._errors.get(step.slot):  # another variant's, which has failed already
+            raise error
+        own = self._parents_of(step)
+        result = self._runner._reuse_or_run(step, step.key(own), own, self._newer_than, is_head=False)
+        self._results[step] = self._parents[CANDIDATE + name] = result
+        return result
+
+    def stored(self, name: str, step: Step) -> Manifest | None:
+        if result := self._runner._reusable(step, self._parents_of(step), may_fetch=True):
+            self._results[step] = self._parents[CANDIDATE + name] = result
+        return result
+
+    def revoked_behind(self, result: Manifest) -> list[str]:
+        return list(self._runner._planner.revocations.behind(result).values())
+
+    def _parents_of(self, step: Step) -> dict[str, Manifest]:
+        return {
+            role: self._results.get(need) or self._runner.ensure(need) for role, need in step.needs.items()
+        }
 
 
 def _version(distribution: str) -> str:

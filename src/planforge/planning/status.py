@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from planforge.planning.advice import slower_than_fp16
 from planforge.planning.planner import Planner
 from planforge.planning.reasons import reasons_for
 from planforge.planning.watcher import Failure
@@ -13,10 +14,13 @@ from planforge.sources.devices import NeverReachedError
 from planforge.sources.urls.downloads import NotDownloadedError
 from planforge.sources.urls.uses import asset_uses
 from planforge.steps.accuracy import AccuracyFacts, AccuracyStep
+from planforge.steps.auto.chosen import ChosenStep
+from planforge.steps.auto.tune import CandidateFacts, TuneFacts
 from planforge.steps.benchmark import BenchmarkFacts, BenchmarkStep
 from planforge.steps.convert import ConvertStep
 from planforge.steps.core.step import Step, with_ancestors
 from planforge.steps.engine import EngineStep, graph_id
+from planforge.steps.registry import STEPS
 from planforge.store.manifest import Manifest, Slot
 from planforge.targets.devices import KnownDevice
 
@@ -43,6 +47,12 @@ class EngineStatus:
     failure: Failure | None = None
     notes: tuple[str, ...] = ()
     """Assumptions that were made, and anything else that weakens its accuracy verdict."""
+    race: Manifest | None = None
+    """Under `precision: auto`, the race that chose `engine`."""
+
+    @property
+    def candidates(self) -> tuple[CandidateFacts, ...]:
+        return TuneFacts.of(self.race).candidates if self.race else ()
 
     @property
     def accuracy(self) -> AccuracyFacts | None:
@@ -79,11 +89,11 @@ def engine_status(planner: Planner, spec: EngineSpec) -> EngineStatus:
         return EngineStatus(
             *known, "failed", [str(error)], planner.store.head(slot), failure=Failure.of(error)
         )
-    changes = {type(step): _changed_urls(planner, step) for step in own}
+    changes = {STEPS[step.kind]: _changed_urls(planner, step) for step in own}
     current: dict[type[Step], Manifest] = {
-        type(step): result
+        STEPS[step.kind]: result
         for step in own
-        if (result := planner.status(step).result) and not changes[type(step)]
+        if (result := planner.status(step).result) and not changes[STEPS[step.kind]]
     }
     engine = current.get(EngineStep) or planner.store.head(slot)
     if EngineStep in current and engine and engine.needed != engine.parents.keys():
@@ -96,14 +106,22 @@ def engine_status(planner: Planner, spec: EngineSpec) -> EngineStatus:
     elif failure:
         state, reasons = "failed", [failure.message]
     elif EngineStep in current:
-        pending = (step for step in own if type(step) not in current)
+        pending = (step for step in own if STEPS[step.kind] not in current)
         state, reasons = "fresh", [_pending(planner, step) for step in pending]
     else:
         state = "stale" if engine else "missing"
         reasons = reasons_for(planner, planner.step(EngineStep, spec))
     outage = [known[2]] if known[2] and known[2] not in reasons else []
     notes = (*planner.url_notes([spec.model]), *(note for step in own for note in step.notes()))
-    return EngineStatus(*known, state, reasons + outage, engine, own, current, due, failure, notes)
+    notes += tuple(slower_than_fp16(planner, spec) if BenchmarkStep in current else ())
+    race = _race_of(planner, planner.step(EngineStep, spec))
+    return EngineStatus(*known, state, reasons + outage, engine, own, current, due, failure, notes, race)
+
+
+def _race_of(planner: Planner, engine: Step) -> Manifest | None:
+    if not isinstance(engine, ChosenStep):
+        return None
+    return planner.status(engine.race).result or planner.store.head(engine.race.slot)
 
 
 def _changed_urls(planner: Planner, step: Step) -> list[str]:

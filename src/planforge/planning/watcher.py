@@ -6,13 +6,9 @@ from typing import Annotated
 from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
-from planforge.runtime.errors import PlanforgeError, UnreachableError
+from planforge.runtime.errors import PlanforgeError, TransientError, UnreachableError
 from planforge.runtime.progress import SILENT, Reporter
 from planforge.store.manifest import Manifest, Slot
-
-
-class TransientError(PlanforgeError):
-    """A failure that says nothing about the step itself, such as a full disk."""
 
 
 @dataclass(frozen=True, config=ConfigDict(populate_by_name=True, defer_build=True))

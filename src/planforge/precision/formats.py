@@ -69,10 +69,15 @@ FORMATS = {
 WITH_QDQ = tuple(name for name, each in FORMATS.items() if each.uses_qdq)
 WITH_RANGES = tuple(name for name, each in FORMATS.items() if each.needs_ranges)
 
+AUTO = "auto"
+"""What a variant asks for to have the fastest precision chosen on its target."""
+
 if TYPE_CHECKING:  # a type checker cannot read a Literal out of the table
     Precision = str
+    AskedPrecision = str
 else:
     Precision = Literal[tuple(FORMATS)]
+    AskedPrecision = Literal[(*FORMATS, AUTO)]
 
 Quantization = Literal["qdq", "cache"]
 """How ranges reach TensorRT: as Q/DQ nodes in the graph, or as a calibration cache beside it."""

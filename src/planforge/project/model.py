@@ -18,7 +18,15 @@ from planforge.calibration.cache import Method
 from planforge.datasets.inputs import ImageSize
 from planforge.datasets.settings import ImageSettings
 from planforge.locations import PathOrUrl
-from planforge.precision.formats import WITH_QDQ, KeepFp16, Placement, Precision, Quantization, named_where
+from planforge.precision.formats import (
+    AUTO,
+    WITH_QDQ,
+    AskedPrecision,
+    KeepFp16,
+    Placement,
+    Quantization,
+    named_where,
+)
 from planforge.project.tuning import Tuning
 from planforge.settings import (
     AnyCase,
@@ -234,9 +242,16 @@ class Budget(Tuning):
     """What to time."""
 
 
+class TuneSettings(Settings):
+    minutes: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 30.0
+    """After this long, no further candidate is built."""
+
+
 class Variant(Budget):
-    precision: Annotated[Precision, AnyCase]
-    """Default: the variant's name, if that is a precision."""
+    precision: Annotated[AskedPrecision, AnyCase]
+    """`auto` races candidates on the target. Default: the variant's name, if that is a precision."""
+    tune: TuneSettings = TuneSettings()
+    """How long `precision: auto` may take."""
     quantization: Annotated[Quantization, AnyCase] | None = None
     """Hand INT8 ranges over as Q/DQ nodes or as a cache. Default: a cache for DLA and `method: tensorrt`."""
     fp16: bool = True
@@ -256,6 +271,8 @@ class Variant(Budget):
         if idle and self.precision not in WITH_QDQ:
             quantized = named_where(lambda each: each.uses_qdq)
             raise ValueError(f"`{idle[0]}` applies to {quantized}, not to {self.precision}; remove it")
+        if "tune" in self.model_fields_set and self.precision != AUTO:
+            raise ValueError(f"`tune` applies to `precision: auto`, not to {self.precision}; remove it")
         return self
 
 
@@ -271,7 +288,7 @@ def _named_precisions(variants: Any) -> Any:
         return variants
     return {
         name: {"precision": name} | (section or {})
-        if name.lower() in get_args(Precision) and isinstance(section, dict | None)
+        if name.lower() in get_args(AskedPrecision) and isinstance(section, dict | None)
         else section
         for name, section in variants.items()
     }
@@ -304,11 +321,19 @@ class Model(Budget, Shapes):
     variants: Annotated[
         dict[Name, Variant],
         Field(min_length=1),
-        also_written_as(dict[str, Variant] | list[Precision], _named_precisions),
+        also_written_as(dict[str, Variant] | list[AskedPrecision], _named_precisions),
     ] = Field(default_factory=lambda: {"fp16": Variant(precision="fp16")})
     """The engines to build from it. Default: one FP16 engine."""
     overrides: dict[TargetName, Override] = Field(default_factory=dict)
     """Settings that differ on a target, by the target's name."""
+
+    @field_validator("variants")
+    @classmethod
+    def _leave_candidates_their_names(cls, variants: dict[str, Variant]) -> dict[str, Variant]:
+        for auto in (name for name, variant in variants.items() if variant.precision == AUTO):
+            if taken := [name for name in variants if name.startswith(f"{auto}.")]:
+                raise ValueError(f"names like {taken[0]!r} are for the candidates of {auto}; rename it")
+        return variants
 
     @field_validator("overrides")
     @classmethod

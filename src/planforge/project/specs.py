@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from planforge.accuracy.settings import AccuracySettings
-from planforge.precision.formats import FORMATS
+from planforge.accuracy.settings import AccuracySettings, DefaultGates
+from planforge.precision.formats import AUTO, FORMATS, Precision
 from planforge.project.model import Budget, Model, OverriddenShapes, Shapes, Variant
 from planforge.project.schema import ProjectSettings
 from planforge.runtime.errors import InputError
@@ -25,12 +25,18 @@ class EngineSpec:
     shapes: Shapes
     by_task: bool = False
     """Whether it is judged by a task's metric, which takes both a `task` and real samples."""
+    judged_as: Precision | None = None
+    """The precision whose default gates apply, if not its own. An auto variant's candidates share one."""
+
+    @property
+    def default_gates(self) -> DefaultGates:
+        return FORMATS[self.judged_as or self.settings.precision].gates
 
     @property
     def accuracy(self) -> AccuracySettings:
         if self.by_task:
             return self.settings.accuracy.with_task_defaults()
-        return self.settings.accuracy.with_defaults(FORMATS[self.settings.precision].gates)
+        return self.settings.accuracy.with_defaults(self.default_gates)
 
     def __str__(self) -> str:
         return f"{self.model}/{self.variant} for {self.target}"
@@ -81,7 +87,8 @@ def engine_spec(project: ProjectSettings, model: str, variant: str, target: str)
     settings = own.model_copy(update=dict(tuning_on(project, model, target, own)))
     has_samples = section.validation or (section.calibration and section.calibration.dataset)
     by_task = bool(section.task and has_samples)
-    return EngineSpec(model, variant, target, settings, shapes_on(project, model, target), by_task)
+    judged_as = ("int8" if section.calibration else "fp16") if own.precision == AUTO else None
+    return EngineSpec(model, variant, target, settings, shapes_on(project, model, target), by_task, judged_as)
 
 
 def engine_specs(project: ProjectSettings, scope: Scope = EVERYTHING) -> list[EngineSpec]:

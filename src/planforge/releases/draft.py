@@ -23,7 +23,7 @@ from planforge.runtime.errors import InputError
 from planforge.runtime.messages import TensorSpec
 from planforge.steps.accuracy import AccuracyStep
 from planforge.steps.convert import ConvertFacts, ConvertStep
-from planforge.steps.engine import EngineFacts, EngineStep, graph_id
+from planforge.steps.engine import EngineConfig, EngineFacts, EngineStep, graph_id
 from planforge.store.blobs import DamagedRecordError
 from planforge.store.documents import digest_of
 from planforge.store.manifest import timestamp
@@ -240,7 +240,7 @@ def _member(planner: Planner, choice: Choice, files: dict[str, str]) -> Member:
         outputs=tuple(_named(facts.outputs, graph.ends.outputs(signature))),
         profiles=config.profiles,
         preprocessing=preprocessing(planner.store, steps[AccuracyStep]),
-        builder=config.options,
+        builder=EngineConfig.of(engine).options,
         accuracy=steps[AccuracyStep].facts,
         latency=choice.latency,
         manifests=_manifests(choice.status),

@@ -11,6 +11,7 @@ from planforge.remote.files import RemoteError, RemoteFiles
 from planforge.remote.layout import DEVICES, ENGINES, RESULTS, engine_subjects, pointed_at
 from planforge.runtime.progress import Reporter
 from planforge.sources.devices import Devices
+from planforge.steps.auto.tune import TuneFacts, TuneStep
 from planforge.steps.core.step import Step
 from planforge.steps.engine import EngineStep
 from planforge.steps.timing_cache import LEFT, CachePart, TimingCache, caches_read
@@ -114,6 +115,8 @@ class RemoteResults:
 
     def _companions(self, result: Manifest) -> Iterator[str]:
         """Its timing cache, and what its candidates made. It can be reused without them."""
+        if result.slot.kind == TuneStep.kind:  # its outputs are the winner's, and the losers are not needed
+            result = self._store.manifest(TuneFacts.of(result).engine)
         yield from filter(None, [result.state.get(LEFT)])
         for role in result.parents.keys() - result.needed:
             yield from self._store.manifest(result.parents[role]).outputs.values()

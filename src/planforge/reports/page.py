@@ -15,6 +15,7 @@ from planforge.precision.summary import Lift
 from planforge.reports import plots, text
 from planforge.reports.export import write_files
 from planforge.reports.losses import Losses, LossReader
+from planforge.reports.races import RaceView, races_of
 from planforge.reports.row import Row, grouped
 from planforge.reports.shipping import Outlook, outlooks
 from planforge.reports.stored import CSV, PARQUET
@@ -46,6 +47,7 @@ class ModelView:
     engines: list[EngineView]
     losses: list[Losses]
     outlooks: list[Outlook]
+    races: list[RaceView]
     latency: list[Markup]
     costs: list[Markup]
     history: list[Markup]
@@ -64,7 +66,8 @@ class _Page:
         self._reporter = reporter
         self._graph = LineageGraph(planner.store)
         self._losses = LossReader(planner)
-        self._results = {subject.slot[1:]: subject.results for subject in table.subjects}
+        self._subjects = {subject.slot[1:]: subject for subject in table.subjects}
+        self._races = list(races_of(planner.store, table.subjects))
 
     def render(self) -> str:
         current = self._table.current
@@ -78,7 +81,8 @@ class _Page:
             written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC by planforge {__version__}",
             rows=engines,
             targets=by_target,
-            accuracy=_svgs(plots.accuracy, plots.accuracy_panels(engines).values()),
+            accuracy=_svgs(plots.accuracy, plots.accuracy_panels(engines).values())
+            + [svg for race in self._races for svg in _svgs(plots.candidates_of(race.slot), [race.rows])],
             concerns=_concerns(current),
             models=models,
             pictures=list(self._losses.pictures.values()),
@@ -98,6 +102,7 @@ class _Page:
                 list(map(self._engine, by_engine.values())),
                 [losses for own in by_engine.values() if (losses := self._losses_of(own[0]))],
                 [outlook for outlook in shipping if outlook.model == name],
+                [race for race in self._races if race.slot.model == name],
                 latency=_svgs(plots.latency, grouped(rows, lambda row: row.target).values()),
                 costs=[*_svgs(plots.sizes, [rows]), *_svgs(plots.build_times, [rows])],
                 history=_svgs(plots.history, by_target),
@@ -105,15 +110,14 @@ class _Page:
             self._reporter.progress("drawing", done, len(by_model))
 
     def _engine(self, rows: list[Row]) -> EngineView:
-        results = self._results[rows[0].place]
-        engine = results[EngineStep]
-        trees = [
-            tree for tree in self._graph.came_from(engine.outputs["engine"]) if tree.manifest == engine.id
-        ]
-        return EngineView(rows, self._lifted(results[ConvertStep]), trees)
+        subject = self._subjects[rows[0].place]
+        engine = subject.results[EngineStep]
+        root = subject.race or engine
+        trees = [tree for tree in self._graph.came_from(engine.outputs["engine"]) if tree.manifest == root.id]
+        return EngineView(rows, self._lifted(subject.results[ConvertStep]), trees)
 
     def _losses_of(self, row: Row) -> Losses | None:
-        check = self._results[row.place].get(AccuracyStep)
+        check = self._subjects[row.place].results.get(AccuracyStep)
         try:
             return self._losses.read(row.model, f"{row.variant} · {row.target}", check) if check else None
         except DamagedRecordError as error:

@@ -8,10 +8,10 @@ import io
 import math
 import textwrap
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import accumulate
+from itertools import accumulate, cycle
 from typing import Any, Literal
 
 import matplotlib as mpl
@@ -25,6 +25,7 @@ from planforge.precision.formats import FORMATS
 from planforge.reports.flags import series_of
 from planforge.reports.row import Row, grouped
 from planforge.reports.text import elided, milliseconds, printable
+from planforge.store.manifest import Slot
 
 COLOURS = {name: each.colour for name, each in FORMATS.items()}
 _ALARM = "#e5484d"
@@ -78,6 +79,8 @@ _SNR = Measure("SNR against FP32 (dB)", lambda row: row.snr_db or 0)
 Plot = Callable[[Sequence[Row]], Figure | None]
 Look = dict[str, Any]
 """How a point is drawn, as the arguments of a `Line2D`."""
+Looks = Iterable[tuple[str, Look, list[Row]]]
+"""Each entry of a legend, with its rows."""
 
 
 def render(plot: Plot, rows: Sequence[Row], kind: Literal["svg", "png"]) -> bytes | None:
@@ -112,10 +115,31 @@ def accuracy(rows: Sequence[Row]) -> Figure | None:
         panel = figure.add_subfigure(grid[index])
         axes = panel.add_subplot(title=_label(title))
         timed = [row for row in own if row.compute_p50_ms]
-        keys = _scatter(axes, timed or own, _LATENCY if timed else _SIZE)
+        keys = _scatter(axes, timed or own, _LATENCY if timed else _SIZE, _variant_looks(timed or own))
         heights.append(2.9 + _height_of(axes.get_title("left")) + _legend(panel, keys))
     figure.set_size_inches(_PANEL_INCHES * across, max(heights) * down)
     return figure
+
+
+def candidates_of(auto: Slot) -> Plot:
+    """Accuracy against latency for the candidates of one race. Where none was run, there is no plot."""
+
+    def plot(rows: Sequence[Row]) -> Figure | None:
+        judged = [row for row in rows if row.compute_p50_ms and (row.task_metric or row.snr_db is not None)]
+        if not judged:
+            return None
+        figure = Figure(layout="constrained")
+        axes = figure.add_subplot(title=_label(f"{auto.target}: the candidates of {auto.variant}"))
+        looks = (
+            (str(row.variant), {"color": _colour(row), "marker": marker}, [row])
+            for own in grouped(judged, _precision).values()
+            for row, marker in zip(own, cycle("o" + _MARKERS))
+        )
+        legend = _legend(figure, _scatter(axes, judged, _LATENCY, looks))
+        figure.set_size_inches(_PANEL_INCHES, 2.9 + _height_of(axes.get_title("left")) + legend)
+        return figure
+
+    return plot
 
 
 def latency(rows: Sequence[Row]) -> Figure | None:
@@ -156,7 +180,7 @@ def _untimed(rows: Sequence[Row], measure: Measure) -> Figure | None:
     return _bars(measure.title, built, names, measure) if built else None
 
 
-def _scatter(axes: Axes, rows: Sequence[Row], cost: Measure) -> list[tuple[str, Look]]:
+def _scatter(axes: Axes, rows: Sequence[Row], cost: Measure, looks: Looks) -> list[tuple[str, Look]]:
     """A point's colour and fill tell its variant, and its shape its model. Gives the legend's entries."""
     quality = _quality(rows[0])
     models = grouped(rows, lambda row: row.model)
@@ -166,10 +190,11 @@ def _scatter(axes: Axes, rows: Sequence[Row], cost: Measure) -> list[tuple[str, 
     shapes = dict(zip(models, _MARKERS, strict=False)) if 1 < len(models) <= len(_MARKERS) else {}
     named = shapes or {rows[0].model if len(models) == 1 else f"{len(models)} models": ""}
     keys = [(model, {"marker": shape, "color": _GREY}) for model, shape in named.items()]
-    for name, look, own in _variant_looks(rows):
-        keys.append((name, look | {"marker": "o"}))
+    for name, look, own in looks:
+        keys.append((name, {"marker": "o"} | look))
         for shape, alike in grouped(own, lambda row: shapes.get(row.model, "o")).items():
-            axes.plot(*_points(alike, cost), linestyle="", marker=shape, **look)
+            drawn: Look = {"marker": shape, **look}
+            axes.plot(*_points(alike, cost), linestyle="", **drawn)
     if failing := [row for row in rows if row.accuracy == "fail"]:
         axes.plot(*_points(failing, cost), linestyle="", **_RING)
         keys.append(("fails its gate", _RING))
@@ -181,7 +206,7 @@ def _scatter(axes: Axes, rows: Sequence[Row], cost: Measure) -> list[tuple[str, 
     return keys
 
 
-def _variant_looks(rows: Sequence[Row]) -> Iterator[tuple[str, Look, list[Row]]]:
+def _variant_looks(rows: Sequence[Row]) -> Looks:
     """Variants of one precision differ by fill. If they outnumber the fills, the precision names them all."""
     for precision, own in grouped(rows, _precision).items():
         variants = grouped(own, _variant)

@@ -33,6 +33,8 @@ class Subject:
     """For a baseline, the name of the model's first input, whose first dimension is the batch."""
     due: str | None = None
     """For an engine that is current, why its accuracy check or its benchmark is not."""
+    race: Manifest | None = None
+    """For an auto variant, the race that chose its engine."""
 
     @property
     def timed(self) -> Manifest | None:
@@ -62,7 +64,9 @@ def baseline_steps(planner: Planner) -> Iterator[Step]:
 def _engine(status: EngineStatus) -> Subject:
     spec = status.spec
     slot = Slot(BenchmarkStep.kind, spec.model, spec.variant, spec.target)
-    return Subject(slot, spec.settings.precision, status.current, _gap(status), due=_due(status))
+    return Subject(
+        slot, spec.settings.precision, status.current, _gap(status), due=_due(status), race=status.race
+    )
 
 
 def _due(status: EngineStatus) -> str | None:

@@ -16,6 +16,10 @@ class InputError(PlanforgeError, ValueError):
     exit_status = 2
 
 
+class TransientError(PlanforgeError):
+    """A failure that says nothing about the step itself, such as a full disk."""
+
+
 class UnreachableError(PlanforgeError):
     """A device did not answer, or stopped answering. The same request may work later."""
 

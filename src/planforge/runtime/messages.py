@@ -348,3 +348,21 @@ class Benchmark(Request[Tuple[Measurement, ...]]):
     batch_sizes: tuple[int, ...] = ()  # also time a profile's opt shapes at each of these
     gpu_access = GpuAccess.EXCLUSIVE
     handler = "inference.benchmark:measure"
+
+
+@dataclass(frozen=True)
+class RaceTime:
+    milliseconds: float  # of compute
+    layers: dict[str, float]  # milliseconds under the profiler
+
+
+@dataclass(frozen=True)
+class Race(Request[Tuple[RaceTime, ...]]):
+    """Time engines against each other, in turns. The reply is in the order of `plans`."""
+
+    plans: tuple[Plan, ...]
+    shapes: dict[str, Shape]
+    samples: Path | None = None
+    seconds: float = 1.0  # for each engine
+    gpu_access = GpuAccess.EXCLUSIVE
+    handler = "inference.race:race"

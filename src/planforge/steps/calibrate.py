@@ -39,7 +39,7 @@ class CalibrateStep(Step):
 
     @classmethod
     def slot_for(cls, model: ModelPlan, variant: str | None, target: str | None) -> Slot:
-        if variant and model.section.variants[variant].calibration:
+        if variant and model.variants[variant].calibration:
             return Slot(cls.kind, model.name, variant, StatisticsStep.slot_for(model, None, target).target)
         return Slot(cls.kind, model.name, None, target if model.calibrates_on_target else None)
 
@@ -101,8 +101,8 @@ class CalibrateStep(Step):
 
     @property
     def _settings(self) -> CalibrationSettings | RangeSettings | None:
-        section, variant = self.model.section, self.slot.variant
-        return section.variants[variant].calibration if variant else section.calibration
+        model, variant = self.model, self.slot.variant
+        return model.variants[variant].calibration if variant else model.section.calibration
 
     @property
     def _imported(self) -> Path | None:

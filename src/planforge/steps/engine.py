@@ -107,24 +107,17 @@ class EngineStep(VariantStep):
     def files(self) -> Mapping[str, HashedFile]:
         return self.model.plugin_files(self.config)
 
-    @cached_property
-    def candidates(self) -> Mapping[str, Step]:
-        """Under `typing: auto`, the graph for each typing, in case the first does not build."""
-        typings = self.graph.typings
-        may_switch = self.plan.settings.typing == "auto" and len(typings) > 1
-        return {typing: ConvertStep(self.model, self.graph.slot, typing) for typing in typings if may_switch}
-
     def run(self, context: StepContext) -> StepResult:
         try:
             return self._build(context, "graph")
         except _TYPING_FAILURES as error:
-            first, other = ("strong", "weak") if typing_of(context).strong else ("weak", "strong")
-            if other not in self.candidates:
+            if self.plan.settings.typing != "auto" or len(self.graph.typings) == 1:
                 raise
+            first, other = sorted(self.graph.typings, reverse=not typing_of(context).strong)
             failure = f"With {first} typing: {error}"
         warnings = context.warn([f"{failure}\nSo {other} typing is used instead."])
         try:
-            context.run_candidate(other)
+            context.candidates.run(other, ConvertStep(self.model, self.graph.slot, other))
             return self._build(context, CANDIDATE + other, warnings)
         except _TYPING_FAILURES as error:
             raise type(error)(f"{failure}\nWith {other} typing: {error}") from None

@@ -1,6 +1,7 @@
 """Every step of the pipeline. The planner, `status`, lineage and Dagster's assets all derive from this."""
 
 from planforge.steps.accuracy import AccuracyStep
+from planforge.steps.auto.tune import TuneStep
 from planforge.steps.baseline import BaselineStep
 from planforge.steps.benchmark import BenchmarkStep
 from planforge.steps.calibrate import CalibrateStep
@@ -15,6 +16,7 @@ _IN_ORDER: tuple[type[Step], ...] = (
     PrepareStep,
     StatisticsStep,
     CalibrateStep,
+    TuneStep,
     ConvertStep,
     EngineStep,
     AccuracyStep,
@@ -23,5 +25,5 @@ _IN_ORDER: tuple[type[Step], ...] = (
     RescoreStep,
 )
 STEPS = {step.kind: step for step in _IN_ORDER}
-VARIANT_STEPS = [step for step in _IN_ORDER if issubclass(step, VariantStep)]
-"""An engine is complete when each of these has a current result."""
+VARIANT_STEPS = [step for step in _IN_ORDER if issubclass(step, VariantStep) and step is not TuneStep]
+"""An engine is complete when each of these has a current result. Only an auto variant has a `TuneStep`."""

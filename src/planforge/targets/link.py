@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from planforge.runtime.errors import CrashError, InputError, PlanforgeError, UnreachableError
+from planforge.runtime.errors import CrashError, InputError, PlanforgeError, TransientError, UnreachableError
 from planforge.runtime.worker import bootstrap, wire
 from planforge.targets import ssh
 from planforge.targets.pipes import Pipes, Silence
@@ -177,7 +177,8 @@ def died(target: str, status: int, last_output: str, plugins: bool = False) -> P
             f"{suspect}, and that `planforge doctor` passes.{_quoted(last_output)}"
         )
     elif 0 < number < signal.NSIG:
-        reason = f"was stopped by signal {number} ({signal.strsignal(number)}). Try again."
+        stopped = f"was stopped by signal {number} ({signal.strsignal(number)}). Try again."
+        return TransientError(f"The worker of target {target} {stopped}{_quoted(last_output)}")
     else:
         reason = f"ended with status {status} before it answered."
     return PlanforgeError(f"The worker of target {target} {reason}{_quoted(last_output)}")

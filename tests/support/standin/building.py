@@ -202,6 +202,8 @@ class Builder(Behaviour):
             config.timings.entries |= {f"{layer.name} {flags}".encode() for layer in network.layers}
         on_dla = config.DLA_core is not None and world.dla_takes_layers
         settings = {"profiles": config.profiles, "half": "FP16" in config.named_flags, "dla": on_dla}
+        level = getattr(config, "builder_optimization_level", None)
+        settings |= {"flags": sorted(config.named_flags), "level": level}
         settings = json.dumps(settings).encode()
         return memoryview(
             world.header + struct.pack("<I", len(settings)) + settings + network.model.SerializeToString()

@@ -36,6 +36,7 @@ def bindings(device):
         "cuCtxPushCurrent": lambda context: device.contexts.append(context),
         "cuCtxPopCurrent": lambda: device.contexts.pop(),
         "cuMemAlloc": lambda size: device.allocate(size, device.memory),
+        "cuMemGetInfo": lambda: device.free_memory,
         "cuMemFree": lambda pointer: device.free(pointer, device.memory),
         "cuMemHostAlloc": lambda size, flags: device.allocate(size, device.pinned),
         "cuMemFreeHost": lambda address: device.free(address, device.pinned),
@@ -175,6 +176,7 @@ def pycuda(device):
         Stream=lambda flags: _Stream(device),
         Event=lambda flags: _Event(device, flags),
         mem_alloc=lambda size: _Allocation(device, size),
+        mem_get_info=lambda: (device.free_memory, device.free_memory),
         pagelocked_empty=pagelocked_empty,
         memcpy_htod_async=lambda pointer, a, stream: device.upload(
             pointer, a.ctypes.data, a.nbytes, stream.handle

@@ -27,6 +27,7 @@ class Event:
 
 class Device:
     name, capability, cuda, count = "Orin", (8, 7), 12060, 2
+    free_memory = 8 << 30
 
     def __init__(self):
         self.memory, self.pinned, self.streams, self.events, self.graphs = {}, {}, {}, set(), {}

@@ -11,7 +11,6 @@ import onnxruntime
 from google.protobuf.message import DecodeError
 
 from tests.support.standin.building import INetworkDefinition, numpy_type
-from tests.support.standin.device import COMPUTE_MS
 from tests.support.standin.strict import Behaviour
 
 SCRATCH = 4096
@@ -65,7 +64,13 @@ class ICudaEngine(Behaviour):
         self.get_tensor_profile_values = self.get_profile_shape_input = lambda index, name: self.profiles[
             index
         ][f"values of {name}"]
-        self._dla = settings["dla"]
+        self._dla, self.flags, self.level = settings["dla"], set(settings["flags"]), settings["level"]
+        weights = {node.output[0] for node in model.graph.node if node.op_type == "DequantizeLinear"}
+        self.quantized = {
+            node.name
+            for node in model.graph.node
+            if node.op_type in ("Conv", "Gemm") and node.input[1] in weights
+        }
         self.get_tensor_format = lambda name: world.enum("TensorFormat", world.tensor_format)
 
     def get_tensor_mode(self, name):
@@ -79,11 +84,11 @@ class ICudaEngine(Behaviour):
     def create_engine_inspector(self):
         if self._dla:
             return EngineInspector([{"Name": "{ForeignNode[conv...relu]}", "LayerType": "DLA"}])
-        described = {
-            "LayerType": "Convolution",
-            "Inputs": [{"Format/Datatype": "Half" if self._half else "Float"}],
-        }
-        return EngineInspector([{"Name": layer.name, **described} for layer in self.network.layers])
+        return EngineInspector([self._described(layer.name) for layer in self.network.layers])
+
+    def _described(self, name):
+        kind = "Int8" if name in self.quantized else "Half" if self._half else "Float"
+        return {"Name": name, "LayerType": "Convolution", "Inputs": [{"Format/Datatype": kind}]}
 
     def create_execution_context(self, strategy):
         assert strategy.name == "USER_MANAGED"
@@ -157,11 +162,11 @@ class IExecutionContext(Behaviour):
             assert context()._shapes is shapes, "the context changed shape under queued or recorded work"
             _compute(engine, shapes, addresses, context()._allocators)
 
-        device.queue(stream, work, COMPUTE_MS)
+        device.queue(stream, work, self._world.compute_ms(engine))
         if self._allocators or self.profiler:
             device.synchronize(stream)
-        for index, layer in enumerate(engine.network.layers if self.profiler else ()):
-            self.profiler.report_layer_time(layer.name, index + 1.0)
+        for layer in engine.network.layers if self.profiler else ():
+            self.profiler.report_layer_time(layer.name, self._world.layer_ms(engine, layer))
         return True
 
 

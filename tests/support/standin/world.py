@@ -12,7 +12,7 @@ from planforge.runtime.device import host
 from planforge.runtime.tensorrt import compat, plugins
 from tests.support.standin import cuda
 from tests.support.standin.building import TIMINGS, Builder, OnnxParser
-from tests.support.standin.device import Device
+from tests.support.standin.device import COMPUTE_MS, Device
 from tests.support.standin.running import Runtime
 from tests.support.standin.strict import Api, Behaviour
 from tests.support.standin.versions import describe
@@ -58,6 +58,12 @@ class World:
         self.timings = TIMINGS + api.version.encode()
         self.release = [*map(int, api.version.split(".")), 0][:4]
         self.header = (b"ftrt" if self.release[:2] >= [8, 6] else b"ptrt") + bytes(20) + bytes(self.release)
+
+    def compute_ms(self, engine):
+        return COMPUTE_MS
+
+    def layer_ms(self, engine, layer):
+        return engine.network.layers.index(layer) + 1.0
 
     def enum(self, kind, name):
         return self.api.enums[kind][name]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from planforge.calibration.cache import CalibrationCache, assume_version
 from planforge.planning.planner import Planner
 from planforge.planning.status import EngineStatus, engine_status
-from planforge.project.specs import Scope, engine_specs, targets_of
+from planforge.project.specs import EngineSpec, Scope, engine_specs, targets_of
 from planforge.releases.catalogue import releases_of, require_known
 from planforge.releases.export.formats import Exported, ExportRequest
 from planforge.releases.gates import GateError, require_sound_revocations
@@ -89,9 +89,16 @@ def _calibrated(planner: Planner, model: str, target: str, variant: str | None) 
     """The named variant if it is calibrated, or else all that are."""
     own = [target] if target in targets_of(planner.project, model) else []
     specs = engine_specs(planner.project, Scope([model], (), own))
-    specs = [spec for spec in specs if "ranges" in planner.step(ConvertStep, spec).needs]
+    specs = [spec for spec in specs if _reads_ranges(planner, spec)]
     named = [spec for spec in specs if spec.variant == variant]
     return [engine_status(planner, spec) for spec in named or specs]
+
+
+def _reads_ranges(planner: Planner, spec: EngineSpec) -> bool:
+    """An auto variant's graph is known only once it has been chosen."""
+    step = planner.step(ConvertStep, spec)
+    graph = planner.status(step).result
+    return "ranges" in (graph.parents if graph else step.needs)
 
 
 def _objections(planner: Planner, status: EngineStatus) -> Iterator[str]:

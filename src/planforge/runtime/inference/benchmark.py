@@ -98,15 +98,9 @@ def _measure(
     samples: Iterable[Feed],
     load_seconds: float,
 ) -> Measurement:
-    real = queries.from_samples(samples, executor.inputs, shapes)
-    with executor:
-        pinned = [
-            [_pin(executor, array) for array in query]
-            for query in real or queries.generated(executor.inputs, shapes, executor.loaded.profiles[0])
-        ]
-    _run_for(executor, pinned, 0)  # compile kernels and capture graphs before the warm-up
-    _run_for(executor, pinned, request.warmup_seconds)
-    stages, wall_seconds = _run_for(executor, pinned, request.seconds)
+    pinned, are_real = prepare_queries(executor, shapes, samples)
+    run_for(executor, pinned, request.warmup_seconds)
+    stages, wall_seconds = run_for(executor, pinned, request.seconds)
     conditions = host.conditions(executor.gpu.info.pci_bus)
     compute = summarise(stages[:, 1])
     with executor:
@@ -120,13 +114,27 @@ def _measure(
         iterations=len(stages),
         unstable=compute.std > UNSTABLE_ABOVE * compute.mean,
         method=f"CUDA events, {launch}, pinned copies, 2 in flight, {request.warmup_seconds:g} s warm-up",
-        data="samples" if real else "generated",
+        data="samples" if are_real else "generated",
         load_seconds=load_seconds,
         device_memory=executor.loaded.size + executor.contexts.scratch_size + io_bytes,
         gpu=executor.gpu.info.name,
         **asdict(conditions),
-        slowest_layers=_slowest_layers(executor, pinned[0]),
+        slowest_layers=dict(Counter(layer_times(executor, pinned[0])).most_common(SLOWEST_LAYERS)),
     )
+
+
+def prepare_queries(
+    executor: Executor, shapes: dict[str, Shape], samples: Iterable[Feed]
+) -> tuple[list[list[np.ndarray]], bool]:
+    """Pinned queries that have run once, to compile kernels and capture graphs, and whether they are real."""
+    real = queries.from_samples(samples, executor.inputs, shapes)
+    with executor:
+        pinned = [
+            [_pin(executor, array) for array in query]
+            for query in real or queries.generated(executor.inputs, shapes, executor.loaded.profiles[0])
+        ]
+    run_for(executor, pinned, 0)
+    return pinned, bool(real)
 
 
 def _pin(executor: Executor, array: np.ndarray) -> np.ndarray:
@@ -135,7 +143,7 @@ def _pin(executor: Executor, array: np.ndarray) -> np.ndarray:
     return pinned
 
 
-def _run_for(executor: Executor, pinned: list[list[np.ndarray]], seconds: float) -> tuple[np.ndarray, float]:
+def run_for(executor: Executor, pinned: list[list[np.ndarray]], seconds: float) -> tuple[np.ndarray, float]:
     """Milliseconds of upload, compute and download for each query, and the seconds that all took."""
     started = time.perf_counter()
 
@@ -150,7 +158,7 @@ def _run_for(executor: Executor, pinned: list[list[np.ndarray]], seconds: float)
     return np.array(stages), wall_seconds
 
 
-def _slowest_layers(executor: Executor, query: list[np.ndarray]) -> dict[str, float]:
+def layer_times(executor: Executor, query: list[np.ndarray]) -> dict[str, float]:
     """Profile layers in separate runs: the profiler waits after every layer, and cannot use CUDA graphs."""
     totals: Counter[str] = Counter()
 
@@ -170,4 +178,4 @@ def _slowest_layers(executor: Executor, query: list[np.ndarray]) -> dict[str, fl
         finally:
             executor.contexts.clear()  # a profiler cannot be detached from a context
             del profiler
-    return {name: total / PROFILED_RUNS for name, total in totals.most_common(SLOWEST_LAYERS)}
+    return {name: total / PROFILED_RUNS for name, total in totals.items()}

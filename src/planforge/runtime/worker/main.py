@@ -17,7 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from planforge.runtime.errors import PlanforgeError, UnreachableError
+from planforge.runtime.errors import PlanforgeError, TransientError, UnreachableError
 from planforge.runtime.worker import codec, transfer, wire
 from planforge.runtime.worker.cache import Cache
 from planforge.runtime.worker.child import Child
@@ -100,7 +100,7 @@ def _serve(caller: Caller, child: Child, cache_folder: Path) -> None:
         caller.send(wire.Failed.of(error))
     except OSError as error:
         problem = f"The device cannot keep files in {cache_folder}: {error}."
-        caller.send(wire.Failed.of(PlanforgeError(f"{problem} Mend that, or set the target's cache_dir.")))
+        caller.send(wire.Failed.of(TransientError(f"{problem} Mend that, or set the target's cache_dir.")))
     child.end()
 
 

@@ -1,9 +1,9 @@
 """What a step is given when it runs, and what it returns."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from planforge.runtime.messages import Graph, Request
 from planforge.runtime.progress import Reporter
@@ -12,6 +12,9 @@ from planforge.steps.core.records import Facts
 from planforge.store.manifest import Manifest
 from planforge.store.store import Store
 
+if TYPE_CHECKING:
+    from planforge.steps.core.step import Step
+
 Reply = TypeVar("Reply")
 
 
@@ -19,6 +22,19 @@ class DeviceAccess(Protocol):
     """What builds, runs and times engines: `Devices` or, in a Dagster run, the resource `gpu`."""
 
     def call(self, target: str, request: Request[Reply], out: Path, reporter: Reporter) -> Reply: ...
+
+
+class Candidates(Protocol):
+    """The steps that a step fans out into. Each result joins its `parents` and lineage, but not its key."""
+
+    def run(self, name: str, step: "Step") -> Manifest:
+        """Run or reuse one. It may depend on earlier ones."""
+
+    def stored(self, name: str, step: "Step") -> Manifest | None:
+        """Only reuse it."""
+
+    def revoked_behind(self, result: Manifest) -> list[str]:
+        """A sentence for each revoked file that a result is, or was made from."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +46,7 @@ class StepContext:
     gpu: DeviceAccess
     scratch: Path
     reporter: Reporter
-    run_candidate: Callable[[str], Manifest]
-    """Run or reuse one of the step's candidates, which then is among `parents`."""
+    candidates: Candidates
     revoked: Mapping[str, Sequence[str]]
     """Each revoked digest, with the manifests that had made it."""
 

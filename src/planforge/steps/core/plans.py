@@ -43,12 +43,15 @@ class ModelPlan:
         self.sources = sources
         self.devices = devices
         self.steps: dict[Slot, Step] = {}
+        self.variants = dict(self.section.variants)
+        """The project's own, and the hidden ones that have been planned."""
         self._engines: dict[tuple[str, str], EnginePlan] = {}
 
     def engine(self, variant: str, target: str, spec: EngineSpec | None = None) -> "EnginePlan":
         """Pass the `spec` if it is at hand, to save working it out again."""
         if (variant, target) not in self._engines:
             self._engines[variant, target] = EnginePlan(self, spec or self._spec(variant, target))
+            self.variants.setdefault(variant, self._engines[variant, target].settings)
         return self._engines[variant, target]
 
     @property
@@ -188,11 +191,11 @@ class EnginePlan:
         self._model = model
         self.target = spec.target
         self.settings = spec.settings
-        self._spec = spec
+        self.spec = spec
 
     @cached_property
     def layout(self) -> Layout:
-        return self._model.layout(self._spec.shapes)
+        return self._model.layout(self.spec.shapes)
 
     @property
     def device(self) -> Device:
@@ -215,7 +218,7 @@ class EnginePlan:
     def _budget(self, has_samples: bool) -> AccuracyBudget:
         """A task's metric means nothing on generated inputs, so the precision's own gates apply to those."""
         task = self._model.task if has_samples else None
-        accuracy = replace(self._spec, by_task=task is not None).accuracy
+        accuracy = replace(self.spec, by_task=task is not None).accuracy
         return AccuracyBudget(accuracy=accuracy, inputs=self.layout.inputs, task=task)
 
     @cached_property

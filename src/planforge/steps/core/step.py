@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
+from planforge.precision.formats import AUTO
 from planforge.sources.files import Selection
 from planforge.steps.core.context import StepContext, StepResult
 from planforge.steps.core.keys import canonical, keyed
@@ -13,6 +14,7 @@ from planforge.steps.core.records import Facts, StepConfig
 from planforge.store.documents import digest_of
 from planforge.store.hashes import HashedFile
 from planforge.store.manifest import Manifest, Slot
+from planforge.store.store import Store
 
 if TYPE_CHECKING:
     from planforge.steps.core.plans import EnginePlan, ModelPlan
@@ -106,13 +108,15 @@ class Step(ABC):
     def datasets(self) -> Mapping[str, Selection]:
         return {}
 
-    @cached_property
-    def candidates(self) -> "Mapping[str, Step]":
-        """Steps that `run` may fan out into. Those that it runs join its lineage, but not its key."""
-        return {}
-
     @abstractmethod
     def run(self, context: StepContext) -> StepResult: ...
+
+    def adopted(self, parents: Mapping[str, Manifest]) -> str | None:
+        """The ID of another step's manifest, if a parent has chosen that as this one's result."""
+        return None
+
+    def is_whole(self, result: Manifest, store: Store) -> bool:
+        return all(map(store.holds, result.outputs.values()))
 
     def fault_in(self, result: Manifest) -> str | None:
         """Why a stored result with the right key is wrong all the same. Only the result itself shows it."""
@@ -169,6 +173,14 @@ class Step(ABC):
 
 class VariantStep(Step):
     """A step that each variant has on each of its targets."""
+
+    @classmethod
+    def of(cls, model: "ModelPlan", variant: str | None = None, target: str | None = None) -> Self:
+        from planforge.steps.auto.chosen import CHOSEN  # which are steps themselves
+
+        if cls in CHOSEN and variant in model.variants and model.variants[variant].precision == AUTO:
+            return cast(Self, CHOSEN[cls].of(model, variant, target))
+        return super().of(model, variant, target)
 
     @classmethod
     def slot_for(cls, model: "ModelPlan", variant: str | None, target: str | None) -> Slot:

@@ -8,7 +8,6 @@ from planforge.accuracy.review import require_checked
 from planforge.accuracy.verdict import Verdict
 from planforge.datasets.loader import Loader
 from planforge.graph.analysis.ordering import Rows, reorderable_outputs
-from planforge.precision.formats import FORMATS
 from planforge.precision.search.headroom import wider_headroom
 from planforge.runtime.decoding.heads import DETECTIONS
 from planforge.steps.accuracy import AccuracyFacts, AccuracyStep, TaskFacts
@@ -43,7 +42,7 @@ def judged(context: StepContext, step: AccuracyStep) -> StepResult:
         judge.add(comparison)
         context.reporter.progress(_COMPARING, done, max(done + 1, len(loader) if loader else GENERATED))
     context.reporter.progress(_COMPARING, done, done)
-    defaults = FORMATS[step.plan.settings.precision].gates
+    defaults = step.plan.spec.default_gates
     verdict = require_checked(judge.verdict(), config.budget.accuracy, defaults, config.label_problem)
     facts = AccuracyFacts(
         data=config.data,
@@ -67,7 +66,7 @@ def judged(context: StepContext, step: AccuracyStep) -> StepResult:
 
 
 def _remarks(context: StepContext, step: AccuracyStep, verdict: Verdict) -> Iterator[str]:
-    config, graph = step.config, step.engine.graph.config
+    config, graph = step.config, context.parents["graph"].settings
     yield from verdict.notes
     if config.data == "generated" and (guessed := [each for each in config.budget.inputs if each.is_guessed]):
         yield (
@@ -80,10 +79,10 @@ def _remarks(context: StepContext, step: AccuracyStep, verdict: Verdict) -> Iter
         unjudged := [name for name in outputs if name not in verdict.outputs]
     ):
         yield f"{', '.join(unjudged)}: not judged, since the expected outputs have no array of that name"
-    could_lift = graph.precision != "fp32" and config.budget.accuracy.fallback == "auto"
+    could_lift = graph["precision"] != "fp32" and config.budget.accuracy.fallback == "auto"
     if not could_lift or verdict.margin >= 0:
         return
-    if graph.search is None:
+    if graph["search"] is None:
         yield "No layers were searched for to lift: " + (
             "that takes `calibration: {dataset: NAME}`."
             if config.runs_on_cpu

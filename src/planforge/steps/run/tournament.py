@@ -1,0 +1,263 @@
+"""Building, judging and racing the candidates of `precision: auto`."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from planforge.runtime.errors import InputError, PlanforgeError, TransientError, UnreachableError
+from planforge.runtime.messages import Race, RaceTime
+from planforge.steps.accuracy import AccuracyFacts, verdict_of
+from planforge.steps.auto.candidates import BEST_LEVEL, FP16, CandidatePlan, Refinement
+from planforge.steps.auto.guide import ProfiledEngine, slower_quantized
+from planforge.steps.auto.tune import CandidateFacts, CandidateVerdict, TuneFacts, TuneStep
+from planforge.steps.convert import summary_of
+from planforge.steps.core.context import StepContext, StepResult
+from planforge.steps.core.step import Step, with_ancestors
+from planforge.steps.engine import EngineFacts, graph_id, layers_of
+from planforge.store.manifest import CANDIDATE, Manifest
+
+_MOST_SECONDS_EACH = 1.0
+
+
+@dataclass(eq=False)
+class Entrant:
+    """A candidate, and how far it got."""
+
+    candidate: CandidatePlan
+    results: dict[str, Manifest] = field(default_factory=dict)
+    """By the kind of step."""
+    verdict: CandidateVerdict = "skipped"
+    objection: str = ""
+    """Why it may not win."""
+    error: PlanforgeError | None = None
+
+    @property
+    def name(self) -> str:
+        return self.candidate.name
+
+    @property
+    def sha256(self) -> str:
+        return self.results["engine"].outputs["engine"]
+
+    @property
+    def is_built(self) -> bool:
+        return self.verdict not in ("dropped", "skipped")
+
+
+class Tournament:
+    def __init__(self, context: StepContext, step: TuneStep) -> None:
+        self._context, self._step, self._store = context, step, context.store
+        self._deadline = time.monotonic() + 60 * step.config.minutes
+        self._has_gpu = bool(step.config.device.gpu)
+        self._entrants: dict[str, Entrant] = {}
+        self._times: dict[str, RaceTime] = {}
+        """By the engine's SHA-256, from the latest race."""
+
+    def result(self) -> StepResult:
+        for candidate in self._candidates():
+            if candidate.name not in self._entrants:
+                self._enter(candidate)
+        winner = self._leader() or self._nearest_miss()
+        engine, graph = winner.results["engine"], self._graph_of(winner)
+        listed = tuple(self._facts(entrant, winner) for entrant in self._entrants.values())
+        self._context.reporter.log("info", next(f"chose {e.name}: {e.reason}" for e in listed if e.chosen))
+        facts = TuneFacts(
+            candidates=listed,
+            chosen=winner.name,
+            base=winner.candidate.base,
+            refinement=winner.candidate.refinement,
+            graph=graph.id,
+            engine=engine.id,
+        )
+        made = graph.outputs | engine.outputs
+        return StepResult(facts, {f"chosen_{role}": self._store.objects.path(made[role]) for role in made})
+
+    def _candidates(self) -> Iterator[CandidatePlan]:
+        """Each is entered before the next is asked for, so the later ones follow from the results so far."""
+        planned = self._step.contenders
+        yield from self._last_winner()
+        yield from (each for each in planned if not each.is_long_shot)
+        yield from self._guided()
+        yield from planned
+        if not self._passing():
+            yield self._step.fallback
+        yield from self._at_best_level()
+
+    def _last_winner(self) -> Iterator[CandidatePlan]:
+        if self._has_gpu and (last := self._store.head(self._step.slot)):
+            won = TuneFacts.of(last)
+            level = won.refinement.optimization_level if self._may_raise_level else None
+            for each in self._step.contenders:
+                if each.name == won.base and level == won.refinement.optimization_level:
+                    yield each if won.chosen == won.base else each.refined(won.chosen, won.refinement)
+
+    def _guided(self) -> Iterator[CandidatePlan]:
+        """The best INT8 engine, without the stretches of layers that FP16 runs faster."""
+        half = self._entrants.get(FP16)
+        quantized = [
+            each
+            for each in self._built()
+            if EngineFacts.of(each.results["engine"]).precision == "int8"
+            and not each.candidate.refinement.keep_fp16
+        ]
+        if not (half and half.is_built and quantized and self._step.model.needs_ranges("int8")):
+            return
+        self._race()
+        best = min(quantized, key=lambda each: (each.verdict != "pass", self._latency(each)))
+        costs = summary_of(self._store, self._graph_of(best)).costs
+        if nodes := slower_quantized(costs, self._profiled(half), self._profiled(best)):
+            self._context.reporter.log("info", f"{len(nodes)} layers of {best.name} are faster in FP16")
+            yield from self._refined(best, "guided", keep_fp16=tuple(nodes))
+
+    def _at_best_level(self) -> Iterator[CandidatePlan]:
+        leader = self._leader() if self._may_raise_level else None
+        if leader and leader.candidate.spec.settings.optimization_level != BEST_LEVEL:
+            yield from self._refined(leader, f"level{BEST_LEVEL}", level=BEST_LEVEL)
+
+    @property
+    def _may_raise_level(self) -> bool:
+        config = self._step.config
+        has_levels = config.device.runtime == "rtx" or config.device.release >= (8, 6)
+        return self._has_gpu and has_levels and config.options.optimization_level is None
+
+    def _refined(
+        self, entrant: Entrant, suffix: str, keep_fp16: tuple[str, ...] = (), level: int | None = None
+    ) -> Iterator[CandidatePlan]:
+        own, name = entrant.candidate, f"{entrant.name}-{suffix}"
+        refinement = Refinement(
+            keep_fp16 or own.refinement.keep_fp16, level or own.refinement.optimization_level
+        )
+        tried = [(each.candidate.base, each.candidate.refinement) for each in self._entrants.values()]
+        if (own.base, refinement) not in tried:  # as the last winner, which may also have its name
+            yield own.refined(f"{name}-2" if name in self._entrants else name, refinement)
+
+    def _enter(self, candidate: CandidatePlan) -> None:
+        is_needed = not self._passing() and (
+            not self._entrants or candidate.name == FP16 or candidate is self._step.fallback
+        )
+        entrant = self._entrants[candidate.name] = Entrant(candidate)
+        try:
+            if not self._build(entrant, is_needed):
+                minutes = self._step.config.minutes
+                entrant.objection = f"it was not built, since `tune.minutes: {minutes:g}` had passed"
+                return
+            self._run(entrant, candidate.check)
+        except (TransientError, UnreachableError):
+            raise
+        except PlanforgeError as error:
+            is_built = "engine" in entrant.results
+            if is_built and isinstance(error, InputError):
+                raise  # about the validation data, which every candidate would meet
+            entrant.verdict, entrant.error = "dropped", error
+            entrant.objection = f"it does not {'run' if is_built else 'build'}: {error}"
+            self._context.reporter.log("warning", f"{entrant.name} is dropped, since {entrant.objection}")
+            return
+        self._judge(entrant)
+
+    def _build(self, entrant: Entrant, is_needed: bool) -> bool:
+        """False if the time ran out first. What is stored takes none."""
+        shared = with_ancestors(*self._step.needs.values())
+        entrant.candidate.check.planned()
+        return all(
+            self._run(entrant, step, may_run=is_needed or time.monotonic() < self._deadline)
+            for step in with_ancestors(entrant.candidate.engine)
+            if step not in shared
+        )
+
+    def _run(self, entrant: Entrant, step: Step, may_run: bool = True) -> bool:
+        fetch = self._context.candidates.run if may_run else self._context.candidates.stored
+        if result := fetch(f"{entrant.name}:{step.kind}", step):
+            entrant.results[step.kind] = result
+        return result is not None
+
+    def _judge(self, entrant: Entrant) -> None:
+        check = AccuracyFacts.of(entrant.results["accuracy"])
+        entrant.verdict, entrant.objection = check.verdict or "unjudged", "; ".join(check.failures)
+        if revoked := self._context.candidates.revoked_behind(entrant.results["engine"]):
+            entrant.verdict = "fail"
+            entrant.objection = f"{'; '.join(revoked)}, and building again gave the same bytes"
+
+    def _built(self) -> list[Entrant]:
+        return [each for each in self._entrants.values() if each.is_built]
+
+    def _passing(self) -> list[Entrant]:
+        """Where nothing can be judged, nothing is vetoed."""
+        return [each for each in self._entrants.values() if each.verdict in ("pass", "unjudged")]
+
+    def _leader(self) -> Entrant | None:
+        self._race()
+        return min(self._passing(), key=lambda each: self._latency(each) or 0, default=None)
+
+    def _nearest_miss(self) -> Entrant:
+        """Its accuracy check then fails the build, and says by how much."""
+        if built := self._built():
+            return max(built, key=lambda each: verdict_of(self._store, each.results["accuracy"]).margin)
+        errors = {each.name: each.error for each in self._entrants.values() if each.error}
+        first = next(iter(errors.values()))
+        if len(set(map(str, errors.values()))) == 1:
+            raise first
+        listed = "".join(f"\n  {name}: {error}" for name, error in errors.items())
+        raise (InputError if isinstance(first, InputError) else PlanforgeError)(
+            f"No candidate works:{listed}"
+        )
+
+    def _race(self) -> None:
+        """Time all the engines again if one is new, since only times from one race compare."""
+        engines = {each.sha256: each.name for each in self._built()}
+        if not self._has_gpu or engines.keys() <= self._times.keys():
+            return
+        config = self._step.config
+        plans = tuple(
+            replace(config.plan(self._context, f"{CANDIDATE}{name}:engine"), dla_core=config.dla_core)
+            for name in engines.values()
+        )
+        request = Race(plans, config.shapes[0], self._samples, min(config.seconds, _MOST_SECONDS_EACH))
+        self._times = dict(zip(engines, self._context.call(request), strict=True))
+
+    @cached_property
+    def _samples(self) -> Path | None:
+        return self._step.benchmark.sample_file(self._context)
+
+    def _latency(self, entrant: Entrant) -> float | None:
+        return self._times[entrant.sha256].milliseconds if self._has_gpu and entrant.is_built else None
+
+    def _profiled(self, entrant: Entrant) -> ProfiledEngine:
+        timed = self._times[entrant.sha256]
+        layers = layers_of(self._store, entrant.results["engine"])
+        return ProfiledEngine(layers, timed.layers, timed.milliseconds)
+
+    def _graph_of(self, entrant: Entrant) -> Manifest:
+        """The graph that was built, which is another if the engine fell back to the other typing."""
+        engine = entrant.results["engine"]
+        fell_back = engine.needed != engine.parents.keys()
+        return self._store.manifest(graph_id(engine)) if fell_back else entrant.results["graph"]
+
+    def _facts(self, entrant: Entrant, winner: Entrant) -> CandidateFacts:
+        engine = entrant.results.get("engine")
+        return CandidateFacts(
+            name=entrant.name,
+            verdict=entrant.verdict,
+            chosen=entrant is winner,
+            reason=self._reason(entrant, winner),
+            latency_ms=self._latency(entrant),
+            precision=EngineFacts.of(engine).precision if engine else None,
+            sha256=entrant.sha256 if engine else None,
+        )
+
+    def _reason(self, entrant: Entrant, winner: Entrant) -> str:
+        if entrant is winner and entrant.verdict == "fail":
+            return f"none passed, and it came nearest: {entrant.objection}"
+        if entrant is winner and self._has_gpu:
+            return "it is the fastest that passed"
+        if entrant is winner:
+            return "there is no GPU to race on" + ", and FP16 did not pass" * (entrant.name != FP16)
+        if entrant.objection:
+            return entrant.objection
+        if entrant.sha256 == winner.sha256:
+            return f"it is the same engine as {winner.name}"
+        own, best = self._latency(entrant), self._latency(winner)
+        return (
+            f"it takes {own / best:.2f} times as long as {winner.name}" if own and best else "it is no faster"
+        )

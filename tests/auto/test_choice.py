@@ -1,0 +1,224 @@
+"""Which candidates `precision: auto` tries, in which order, and which it keeps."""
+
+import pytest
+
+from planforge.runtime.errors import BuildError, TransientError, UnreachableError
+from planforge.runtime.messages import Build, Infer, Race
+from tests.auto.conftest import BEST, chosen, kind_of
+from tests.runtime.test_plugins import compile_library  # noqa: F401
+from tests.support import models
+from tests.support.standin.world import on
+
+ON_8 = ["fp16", "int8", "int8-cache-minmax", "int8-cache", "int8-inputs"]
+
+
+def from_a_cache(request):
+    return isinstance(request, Build) and request.calibration_cache
+
+
+@on("8.5")
+@pytest.mark.parametrize(
+    ("kind", "name"), [("qdq", "int8"), ("cache", "int8-cache-minmax"), ("fp16", "fp16")]
+)
+def test_the_fastest_wins_and_is_judged_once(track, kind, name):
+    track.milliseconds[kind] = 0.5
+    result = track.build()
+    candidates = {each.name: each for each in result.status.candidates}
+    assert (result.action, result.exit_status, list(candidates), chosen(candidates)) == (
+        "built",
+        0,
+        ON_8,
+        name,
+    )
+    assert candidates[name].latency_ms == result.status.timing.compute.p50 == 0.5
+    assert candidates[name].sha256 == result.status.engine.outputs["engine"]
+    assert track.count(Infer) <= len(candidates)
+    assert (track.build().action, track.count(Build), track.count(Race)) == ("reused", 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("world", "more"),
+    [
+        ("8.6", [*ON_8, "int8-level5"]),
+        ("10.3", [*ON_8, "bf16", "fp16-strong", "int8-strong", "int8-level5"]),
+        ("11.4", ["fp16", "int8", "int8-inputs", "bf16", "int8-level5"]),
+    ],
+    indirect=["world"],
+)
+def test_it_tries_what_the_target_has(track, more):
+    assert list(track.candidates()) == more
+
+
+@on("10.3")
+def test_a_setting_of_the_users_holds_for_every_candidate(track):
+    candidates = track.candidates(typing="strong", optimization_level=2)
+    assert list(candidates) == ["fp16", "int8", "int8-inputs", "bf16"]
+    builds = [each for each in track.requests if isinstance(each, Build)]
+    assert {(each.typing.strong, each.options.optimization_level) for each in builds} == {(True, 2)}
+
+
+@on("8.5")
+def test_on_a_dla_the_race_is_on_the_dla(track):
+    track.world.dla_cores = 2
+    assert list(track.candidates(dla_core=1)) == ["fp16", "int8"]
+    assert {plan.dla_core for each in track.requests if isinstance(each, Race) for plan in each.plans} == {1}
+
+
+@on("8.5")
+def test_without_calibration_data_it_says_what_it_leaves_out(track):
+    del track.net["calibration"]
+    status = track.build().status
+    assert [each.name for each in status.candidates] == ["fp16"]
+    assert "tries no INT8 or FP8" in status.notes[0]
+    assert status.spec.accuracy.min_snr_db == 30
+
+
+@on("8.5")
+def test_validation_vetoes_a_faster_candidate(track):
+    candidates = track.candidates(accuracy={"min_snr_db": 55, "fallback": "none"})
+    assert (candidates["int8"].verdict, candidates["int8"].latency_ms) == ("fail", 1.0)
+    assert "55" in candidates["int8"].reason
+    assert chosen(candidates) == "int8-cache-minmax"  # which the stand-in computes in floats
+
+
+@on("11.4")
+def test_fp32_is_the_last_resort(track):
+    candidates = track.candidates(accuracy={"min_snr_db": 110, "fallback": "none"})
+    assert (chosen(candidates), candidates["fp16"].verdict) == ("fp32", "fail")
+
+
+@on("11.4")
+def test_if_none_passes_the_nearest_fails_the_build(track):
+    result = track.build(accuracy={"max_top1_drop": 0.1, "fallback": "none"})  # there are no labels
+    assert (result.exit_status, result.status.verdict) == (1, "fail")
+    assert {each.verdict for each in result.status.candidates if each.sha256} == {"fail"}
+    assert "none passed" in next(each.reason for each in result.status.candidates if each.chosen)
+
+
+@on("8.5")
+def test_a_candidate_that_does_not_build_is_dropped_with_its_reason(track):
+    def hazard(request):
+        if from_a_cache(request):
+            raise BuildError("no tactic for /stem/Conv")
+
+    track.hazard = hazard
+    result = track.build()
+    dropped = {each.name: each.reason for each in result.status.candidates if each.verdict == "dropped"}
+    assert dropped == dict.fromkeys(ON_8[2:4], "it does not build: no tactic for /stem/Conv")
+    assert (result.exit_status, result.status.state) == (0, "fresh")
+
+
+@on("8.5")
+def test_if_none_builds_the_build_fails_with_the_reason(track):
+    track.world.build_error = "the workspace is too small"
+    result = track.build()
+    assert (result.action, result.status.state) == ("failed", "failed")
+    assert "the workspace is too small" in result.failure.message
+
+
+@on("8.5")
+@pytest.mark.parametrize("error", [UnreachableError, TransientError, KeyboardInterrupt])
+def test_an_interruption_drops_nothing_and_the_next_build_goes_on(track, error):
+    def hazard(request):
+        if from_a_cache(request):
+            raise error("the line went dead")
+
+    track.hazard = hazard
+    if error is KeyboardInterrupt:
+        with pytest.raises(error):
+            track.build()
+    else:
+        assert track.build().failure.transient
+    track.hazard = lambda request: None
+    assert {each.verdict for each in track.candidates().values()} == {"pass"}
+    assert from_a_cache(next(each for each in track.requests if isinstance(each, Build)))
+
+
+@on("8.5")
+def test_no_build_starts_after_the_time_is_up_and_more_time_goes_on(track):
+    candidates = track.candidates(tune={"minutes": 0})
+    assert (chosen(candidates), track.count()) == ("fp16", 1)
+    assert {each.reason for each in candidates.values() if each.verdict == "skipped"} == {
+        "it was not built, since `tune.minutes: 0` had passed"
+    }
+    assert chosen(track.candidates(tune={"minutes": 5})) == "int8"
+    stored = track.candidates(tune={"minutes": 0.0001})
+    assert ({each.verdict for each in stored.values()}, track.count()) == ({"pass"}, 0)
+
+
+@on("8.6")
+def test_the_last_winner_is_tried_first_after_a_retrain(track):
+    track.factor = lambda engine: 0.9 if engine.level == 5 else 1
+    assert chosen(track.candidates()) == "int8-level5"
+    track.folder.write_model(models.classifier(seed=1))
+    assert track.folder.statuses()[BEST].reasons == ["the ONNX file changed"]
+    candidates = track.candidates(tune={"minutes": 0})
+    assert (next(iter(candidates)), chosen(candidates), track.count()) == ("int8-level5", "int8-level5", 1)
+    assert [name for name in track.candidates(tune={"minutes": 5}) if "level" in name] == ["int8-level5"]
+
+
+@on("8.6")
+def test_other_variants_engines_take_part_under_its_budget(track):
+    track.factor = lambda engine: 0.1 if engine.level == 1 else 1
+    track.net["variants"] = {
+        "quick": {"precision": "fp16", "optimization_level": 1, "accuracy": {"max_top1_drop": 0.1}},
+        "int8": {},
+        "best": {"precision": "auto", "tune": {"minutes": 0}},
+    }
+    result = track.build()
+    statuses = track.folder.statuses()
+    assert (result.status.verdict, statuses["net/quick/desktop"].verdict) == ("pass", "fail")
+    assert result.status.engine == statuses["net/quick/desktop"].engine
+    candidates = {each.name: each for each in result.status.candidates}
+    assert candidates["int8"].sha256 == statuses["net/int8/desktop"].engine.outputs["engine"]
+    assert (chosen(candidates), track.count()) == ("variant-quick", 3)
+    assert "variant-quick" not in track.candidates(version_compatible=True)
+
+
+@on("8.5")
+def test_layer_times_lead_to_a_candidate_with_its_slow_layers_in_fp16(track):
+    def layer_ms(engine, layer):
+        if not layer.name.endswith(("Conv", "Gemm")):
+            return 0.01
+        return 1 if kind_of(engine) == "fp16" else 3 if "stem" in layer.name else 0.1
+
+    def is_guided(engine):
+        return kind_of(engine) == "qdq" and "/stem/Conv" not in engine.quantized
+
+    track.milliseconds |= {"fp16": 3.0, "qdq": 3.2, "cache": 5.0}
+    track.world.layer_ms, track.factor = layer_ms, lambda engine: 0.5 if is_guided(engine) else 1
+    assert chosen(track.candidates()) == "int8-guided"
+    assert track.folder.statuses()[BEST].race.facts["refinement"]["keep_fp16"] == ["/stem/Conv"]
+    track.folder.write_model(models.classifier(seed=1))
+    assert [name for name in track.candidates() if "guided" in name] == ["int8-guided"]
+
+
+@on("8.5")
+def test_force_builds_the_candidates_again(track):
+    track.build()
+    first = track.count()
+    assert (track.build(force=True).action, track.count()) == ("built", first)
+
+
+@on("8.5")
+def test_build_suggests_it_when_int8_is_slower_than_fp16(track):
+    track.net["variants"] = ["fp16", "int8"]
+    track.folder.save()
+    assert "precision: auto" not in track.folder.run("build").stdout
+    track.milliseconds["qdq"] = 3.0
+    printed = track.folder.run("build", "--force", "--variant", "int8").stdout
+    assert "it takes 3.000 ms, and FP16 only 2.000. A variant with `precision: auto`" in printed
+
+
+@on("8.5")
+@pytest.mark.needs("cc")
+def test_a_graph_with_a_plugin_is_raced_and_judged_by_an_fp32_engine(track, compile_library):  # noqa: F811
+    library = compile_library("_Bool enrol(void) { return ++FLAG; }")
+    track.folder.write_model(models.stereo(size=8))
+    del track.net["calibration"], track.net["accuracy"]
+    track.net["plugins"] = {"library": str(library), "register": "enrol"}
+    track.net["variants"]["fp32"] = {}
+    result = track.build()
+    assert (result.exit_status, result.status.accuracy.reference) == (0, "fp32_engine")
+    assert [each.latency_ms for each in result.status.candidates] == [2, 4]
+    assert all(plan.plugins for each in track.requests if isinstance(each, Race) for plan in each.plans)
