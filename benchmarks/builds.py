@@ -24,6 +24,7 @@ def write_project(work: Path, targets: dict) -> None:
     for name in ("models", "images"):
         (work / name).symlink_to(EXAMPLE / name)
     content = yaml.safe_load((EXAMPLE / "planforge.yaml").read_text()) | {"targets": targets}
+    del content["models"]["resnet18"]["variants"]["best"]  # a race would be timed along with the builds
     (work / "planforge.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
 
 

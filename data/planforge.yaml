@@ -21,4 +21,8 @@ models:
         image: {resize: crop, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
     calibration: {dataset: calibration, method: entropy}
     validation: {dataset: validation}
-    variants: [fp32, fp16, int8]
+    variants:
+      best: {precision: auto, tune: {minutes: 5}} # the fastest that passes; with no GPU, FP16
+      fp32: {precision: fp32}
+      fp16: {precision: fp16}
+      int8: {precision: int8}
