@@ -136,6 +136,8 @@ def test_int8_from_a_cache_has_no_range_for_pixels_or_boxes(world, tmp_path, mon
         )
     else:
         assert "images/in_engine/Mul_output" in ranges
+        assert folder.run("export", "net", "--format", "cache", "--out", tmp_path).status == 0
+        assert "images" in CalibrationCache.read(tmp_path / "net.calibration.cache").ranges
 
 
 @on("10.3")

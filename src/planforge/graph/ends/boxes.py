@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from planforge.graph.ends.spec import BoxOutput
+from planforge.graph.ends.spec import ADDED, BoxOutput
 from planforge.graph.ends.writer import NodeWriter, floats
 from planforge.graph.nodes import dimensions, name_of
 from planforge.runtime.decoding.decoders import cell_grid
@@ -51,7 +51,7 @@ class _BoxWriter(NodeWriter):
     """Tables are [N, rows, columns], and a ranking is [N, rows]."""
 
     def __init__(self, model: ir.Model, boxes: BoxOutput, sizes: ir.Value | None) -> None:
-        super().__init__(model, f"{DETECTIONS}/in_engine")
+        super().__init__(model, DETECTIONS + ADDED)
         self.size, self.sizes, self._most = boxes.size, sizes, boxes.max_boxes
         self.extent = floats(self.size[::-1] * 2, 1, 1, 4)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from planforge.graph.ends.spec import PixelInput
+from planforge.graph.ends.spec import ADDED, PixelInput
 from planforge.graph.ends.writer import FLOAT, NodeWriter, floats
 from planforge.graph.nodes import dimensions, name_of
 from planforge.runtime.errors import InputError
@@ -20,7 +20,7 @@ def take_pixels(model: ir.Model, pixels: PixelInput) -> tuple[str, list[ir.Node]
         ir.TensorType(ir.DataType.UINT8),
         ir.Shape(pixels.shape(dimensions(value) or ())),
     )
-    writer = NodeWriter(model, f"{pixels.name}/in_engine", before=model.graph[0])
+    writer = NodeWriter(model, pixels.name + ADDED, before=model.graph[0])
     result = writer.cast(value)  # TensorRT can do nothing else with UINT8
     if pixels.channels_first:
         result = writer.op("Transpose", result, perm=[0, 3, 1, 2])

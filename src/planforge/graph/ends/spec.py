@@ -13,6 +13,14 @@ from planforge.runtime.messages import Profile, Shape, ShapeRange, TensorSpec
 
 Length = TypeVar("Length")
 
+ADDED = "/in_engine"
+"""What is added to a graph is named after the input or output that it serves, followed by this."""
+
+
+def as_exported(tensor: str) -> str:
+    """The model's name for a tensor. Only an input gets another, once the engine normalises it."""
+    return tensor.partition(f"{ADDED}/")[0]
+
 
 @dataclass(frozen=True)
 class PixelInput:

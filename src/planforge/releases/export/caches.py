@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from planforge.calibration.cache import CalibrationCache, assume_version
+from planforge.graph.ends.spec import as_exported
 from planforge.planning.planner import Planner
 from planforge.planning.status import EngineStatus, engine_status
 from planforge.project.specs import EngineSpec, Scope, engine_specs, targets_of
@@ -123,7 +124,7 @@ def _cache_of(store: Store, model: str, variant: str, engine: Manifest) -> Judge
         )
     cache, summary = CalibrationCache.read(store.objects.path(digests[0])), summary_of(store, graph)
     held = float_tensors(load(store.objects.path(digests[1])).graph, {lift.node for lift in summary.lifted})
-    ranges = {name: amax for name, amax in cache.ranges.items() if name not in held}
+    ranges = {as_exported(name): amax for name, amax in cache.ranges.items() if name not in held}
     if summary.effective != "int8" or not ranges:
         raise GateError(
             f"{model}/{variant} has no layer in INT8, so a cache would give another engine than was judged."
