@@ -77,7 +77,9 @@ def same_boxes(name, predictor, by_peer, frames):
 def detector_findings(built, photos, count):
     frames = [cv2.resize(photo, (1280, 720)) for photo in photos]
     with ExitStack() as stack:
-        folded, more, plain = (stack.enter_context(Predictor(built[name])) for name in ("boxes", "boxes-1000", "plain"))
+        folded, more, plain = (
+            stack.enter_context(Predictor(built[name])) for name in ("boxes", "boxes-1000", "plain")
+        )
         infer, name = stack.enter_context(polygraphy(plain.engine.plan.engine)), plain.engine.inputs[0].name
         by_peer = partial(peer.detect, infer, name)
         feeder = FrameFeeder(folded.engine, find_model(built["boxes"])[1])
@@ -97,7 +99,9 @@ def detector_findings(built, photos, count):
         times = race("YOLOv5n, from a 1280 x 720 frame to boxes", ways, count)
         rest = times["Predictor"] - times["  its resizing"] - times["  its call"]
         print(f"  Predictor's NMS and way back to the frame are the remaining {rest:.3f} ms")
-        checks = [same_boxes(*each, by_peer, frames) for each in (("in_engine", folded), ("without it", plain))]
+        checks = [
+            same_boxes(*each, by_peer, frames) for each in (("in_engine", folded), ("without it", plain))
+        ]
     speedup = times["Polygraphy, OpenCV and NumPy"] / times["Predictor"]
     return [(f"frame to boxes: {speedup:.2f}x Polygraphy", "at least 3x", speedup >= 3), *checks]
 
@@ -107,11 +111,17 @@ def classifier_times(built, photos, batch, count):
     batches = [np.stack([crops[(first + row) % len(crops)] for row in range(batch)]) for first in (0, 1)]
     mean, std = (np.float32(IMAGENET[key]) for key in ("mean", "std"))
     with ExitStack() as stack:
-        folded, plain = (stack.enter_context(Engine(built[f"{kind}-{batch}"])) for kind in ("pixels", "floats"))
+        folded, plain = (
+            stack.enter_context(Engine(built[f"{kind}-{batch}"])) for kind in ("pixels", "floats")
+        )
         name = plain.inputs[0].name
         pixels = [{name: each} for each in batches]
         floats = [
-            {name: np.ascontiguousarray(((each[..., ::-1] / np.float32(255) - mean) / std).transpose(0, 3, 1, 2))}
+            {
+                name: np.ascontiguousarray(
+                    ((each[..., ::-1] / np.float32(255) - mean) / std).transpose(0, 3, 1, 2)
+                )
+            }
             for each in batches
         ]
         ways = {
@@ -130,7 +140,9 @@ def classifier_times(built, photos, batch, count):
 def findings(built, photos, calls):
     """What was measured, its target, and whether that is met."""
     found = detector_findings(built, photos, calls)
-    one, many = (classifier_times(built, photos, batch, calls * (8 if batch == 1 else 1)) for batch in BATCHES)
+    one, many = (
+        classifier_times(built, photos, batch, calls * (8 if batch == 1 else 1)) for batch in BATCHES
+    )
     overhead, speedup = one["from pixels"] / one["  the floor"], many["from floats"] / many["from pixels"]
     return [
         *found,

@@ -26,7 +26,9 @@ def boxes_of(output, zoom, border, shape):
         return np.empty((0, 6))
     scores, sides = scores[rows, classes], likely[rows, 2:4]
     starts = likely[rows, :2] - sides / 2
-    kept = cv2.dnn.NMSBoxesBatched(np.hstack([starts, sides]), scores, classes.astype(np.int32), CONFIDENCE, IOU)
+    kept = cv2.dnn.NMSBoxesBatched(
+        np.hstack([starts, sides]), scores, classes.astype(np.int32), CONFIDENCE, IOU
+    )
     corners = (np.hstack([starts, starts + sides])[kept] - border * 2) / zoom
     return np.column_stack([corners.clip(0, shape[1::-1] * 2), scores[kept], classes[kept]])
 
