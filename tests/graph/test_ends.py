@@ -12,22 +12,14 @@ from planforge.graph.ends.pixels import take_pixels, with_pixels
 from planforge.graph.session import Session
 from planforge.precision.simulate import simulation
 from planforge.runtime.decoding.heads import HEADS
-from planforge.runtime.decoding.readers import HeadReader
 from planforge.runtime.errors import InputError
 from planforge.runtime.messages import ShapeRange, Typing
 from planforge.steps.core.ends import pixel_inputs
-from planforge.tasks.detect.reader import as_detections
-from tests.support.heads import SIZE, folded_head, head_feed
+from tests.support.heads import expected_rows, folded_head, head_feed
 from tests.support.models import FLOAT, Builder
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 HALF = onnx.TensorProto.FLOAT16
-
-
-def expected_rows(decoding, feed, count):
-    outputs = {name: feed[f"given_{name}"] for name in decoding.fit.outputs}
-    reader = HeadReader(decoding.fit, decoding.boxes.sizes)
-    return as_detections(reader, feed, outputs, SIZE, count)["detections"]
 
 
 @pytest.mark.parametrize("opset", [13, 19])

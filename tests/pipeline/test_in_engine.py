@@ -140,6 +140,17 @@ def test_int8_from_a_cache_has_no_range_for_pixels_or_boxes(world, tmp_path, mon
         assert "images" in CalibrationCache.read(tmp_path / "net.calibration.cache").ranges
 
 
+@on("8.5")
+def test_auto_races_its_candidates_on_pixels_and_the_winner_ships(world, tmp_path, monkeypatch):  # noqa: F811
+    in_this_process(monkeypatch)
+    folder = edited(squares(tmp_path / "p"), variants={"best": {"precision": "auto"}})
+    entry = json.loads((deployed(folder) / "release.json").read_text())["models"]["net"]
+    (engine,) = folder.run("status", "--json").json["engines"]
+    assert len(engine["candidates"]) > 2
+    assert all(each["verdict"] == "pass" and each["latency_ms"] for each in engine["candidates"])
+    assert (entry["decodes"], entry["profiles"][0]["images"]["opt"]) == ("yolov8", [1, 64, 64, 3])
+
+
 @on("10.3")
 def test_a_graph_with_plugins_is_judged_against_an_engine_without_them(world, tmp_path, monkeypatch):  # noqa: F811
     in_this_process(monkeypatch)

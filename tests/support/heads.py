@@ -8,8 +8,10 @@ from planforge.graph.ends.spec import BoxOutput, Ends, PixelInput
 from planforge.graph.passes.fold import annotate
 from planforge.precision.convert import Converted
 from planforge.precision.summary import Summary
+from planforge.runtime.decoding.readers import HeadReader
 from planforge.runtime.messages import ShapeRange, Typing
 from planforge.steps.run.ends import Decoding, with_ends
+from planforge.tasks.detect.reader import as_detections
 from tests.support.models import Builder
 
 SIZE = (32, 64)
@@ -47,6 +49,12 @@ def head_feed(head, batch):
     elif "boxes" in outputs:
         outputs["boxes"] *= 2000
     return feed | {f"given_{name}": array for name, array in outputs.items()}
+
+
+def expected_rows(decoding, feed, count):
+    outputs = {name: feed[f"given_{name}"] for name in decoding.fit.outputs}
+    reader = HeadReader(decoding.fit, decoding.boxes.sizes)
+    return as_detections(reader, feed, outputs, SIZE, count)["detections"]
 
 
 def head_profile(head, most=4):
