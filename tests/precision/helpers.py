@@ -180,3 +180,19 @@ def random_network(seed):
     net.conv(tensors[-1], 16, 16, out="y")
     net.op("Tanh", any_tensor(), out="side")
     return net.model(y=[1, 16, 8, 8], side=[1, 16, 8, 8])
+
+
+def yolo_block(channels=32, side=16):
+    """A stem, YOLOv5's C3 block with its residual sum and Concat, and a head."""
+    net = Builder()
+
+    def silu(x, inputs, name, kernel=1):
+        y = net.conv(x, inputs, channels, kernel=kernel, name=name)
+        return net.op("Mul", y, net.op("Sigmoid", y))
+
+    x = silu(net.input("x", [1, channels, side, side]), channels, "stem")
+    left, right = silu(x, channels, "left"), silu(x, channels, "right")
+    total = net.op("Add", left, silu(left, channels, "inner", 3), name="sum")
+    merged = silu(net.op("Concat", total, right, axis=1), 2 * channels, "merge")
+    net.conv(merged, channels, channels, kernel=1, name="last", out="y")
+    return net.model(y=[1, channels, side, side])

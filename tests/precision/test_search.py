@@ -1,6 +1,7 @@
 """`fallback: auto`, and the tuning that comes before any layer is lifted."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -206,7 +207,7 @@ def test_with_few_trials_the_worst_of_many_nodes_is_still_found():
         tried.append(nodes)
         return 0.001 * len(nodes) + 5 * ("137" in nodes)
 
-    ranked = rank(tuple(map(str, range(500))), error_of, lambda name: 1, trials=24)
+    ranked = rank([(str(at),) for at in range(500)], partial(map, error_of), lambda name: 1, trials=24)
     assert ranked[0].nodes == ("137",)
     assert sum(len(group.nodes) for group in ranked) == 500
     assert len(tried) <= 24
@@ -217,8 +218,8 @@ def test_the_trials_can_go_to_the_nodes_that_hold_the_compute():
 
     def largest_group(costly_first):
         ranked = rank(
-            tuple(map(str, range(200))),
-            lambda nodes: sum(0.01 if int(name) < 40 else 0.03 for name in nodes),
+            [(str(at),) for at in range(200)],
+            partial(map, lambda nodes: sum(0.01 if int(name) < 40 else 0.03 for name in nodes)),
             lambda name: 0.9 / 40 if int(name) < 40 else 0.1 / 160,
             32,
             costly_first,

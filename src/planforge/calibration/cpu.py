@@ -52,6 +52,11 @@ class StagedModel:
         """The most memory that the tensors of `example` took at once."""
         self._split(self._only_inputs(example))
 
+    @property
+    def threads(self) -> int:
+        """How many feeds to run side by side: one on each core, if their tensors fit in memory."""
+        return min(usable_cores(), max(_room_for_activations() // max(self.peak_bytes, 1), 1))
+
     def tensors(self, feed: Feed) -> Iterator[Feed]:
         """The float tensors, inputs and outputs too, a stage at a time. Several threads may call it."""
         live = self._only_inputs(feed)
@@ -109,7 +114,7 @@ class CpuPass:
     def __init__(self, model: ir.Model, first: Feed) -> None:
         self._model = StagedModel(model, first)
         self._collector = HistogramCollector()
-        self._threads = min(usable_cores(), max(_room_for_activations() // max(self._model.peak_bytes, 1), 1))
+        self._threads = self._model.threads
         warm_up()  # compiling must not count as a sample's time
         started = time.perf_counter()
         self._observe(first)

@@ -36,6 +36,9 @@ class Session:
         options.intra_op_num_threads = threads or 0
         # Spinning threads starve whatever runs between two calls: a decoder, or another session.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Q/DQ nodes stand for what TensorRT will compute, so they must not be moved or fused.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        options.add_session_config_entry("session.disable_double_qdq_remover", "1")
         options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
         if not arena:
             _register_shared_arena()

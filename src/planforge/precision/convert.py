@@ -7,14 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 from planforge.calibration.cache import usable
-from planforge.graph.edit import Editor
 from planforge.graph.nodes import is_custom, name_of, opset_of, required, subgraphs
 from planforge.graph.opset.convert import LOWEST_OPSET, to_opset
 from planforge.precision import ops
 from planforge.precision.costs import Costs, count_costs
 from planforge.precision.float import casts
 from planforge.precision.formats import WITH_QDQ
-from planforge.precision.plan import PrecisionPlan, is_prequantized, make_plan
+from planforge.precision.plan import PrecisionPlan, is_prequantized, make_plan, unfit_for_16_bits
 from planforge.precision.quantize import implicit, qdq
 from planforge.precision.quantize.placement import place
 from planforge.precision.recipe import Recipe
@@ -45,6 +44,8 @@ class SourceModel:
     costs: Costs
     original_fp32: frozenset[str]
     """In a model that came in mixed precision, the nodes that were in FP32. They stay so."""
+    unfit: Mapping[str, str]
+    """Those, and the nodes that 16 bits would harm, with the reasons."""
     rounded: Mapping[str, np.ndarray] = field(default_factory=dict)
     """Tuned weights by layer name, which replace a layer's own if it is quantized."""
 
@@ -64,7 +65,9 @@ class SourceModel:
         if any(node.op_type in ops.LAYERS for node in narrow):
             computing = (node for node in model.graph.all_nodes() if node.op_type != "Cast")
             original_fp32 = frozenset(name_of(node) for node in computing if node not in narrow)
-        return cls(model, _with_full_ranges(model, recipe), count_costs(model, recipe.shapes), original_fp32)
+        recipe = _with_full_ranges(model, recipe)
+        unfit = unfit_for_16_bits(model, recipe, original_fp32)
+        return cls(model, recipe, count_costs(model, recipe.shapes), original_fp32, unfit)
 
     @property
     def prequantized(self) -> bool:
@@ -79,7 +82,7 @@ class SourceModel:
         return replace(self, recipe=replace(self.recipe, lifted=self.recipe.lifted + lifts))
 
     def plan(self) -> PrecisionPlan:
-        return make_plan(self.model, self.recipe, self.original_fp32)
+        return make_plan(self.model, self.recipe, self.unfit)
 
     def convert(self) -> Converted:
         recipe, plan, model = self.recipe, self.plan(), self.model.clone()
@@ -93,7 +96,8 @@ class SourceModel:
             )
         summary = _summarise(self, plan)
         if plan.quantized and not by_cache and not self.prequantized:
-            _write_qdq(model, self, plan)
+            added = self.write_qdq(model, plan, qdq.Quantizer)
+            plan.lowered.update(added if recipe.floats != "fp32" else ())
         if not recipe.strong:
             ranges = dict(recipe.ranges or {}) if by_cache else None
             return Converted(model, _flags_and_pins(model, plan, recipe.floats, by_cache), ranges, summary)
@@ -101,6 +105,17 @@ class SourceModel:
         casts.drop_redundant_casts(model)
         casts.separate_casts_from_recurrences(model)
         return Converted(model, Typing(strong=True), None, summary)
+
+    def write_qdq(self, model: ir.Model, plan: PrecisionPlan, kind: type[qdq.Quantizer]) -> list[str]:
+        """Quantize a copy of the model in place, and give the names of the new nodes."""
+        quantizer = kind(model, self.scaling)
+        for pair in place(model.graph, plan, self.recipe):
+            quantizer.activation(pair.value, pair.amax, pair.readers)
+        for node in list(model.graph.all_nodes()):
+            if name_of(node) in plan.quantized:
+                quantizer.weights(node, self.rounded.get(name_of(node)))
+        quantizer.remove_unused()
+        return quantizer.added
 
 
 def _with_full_ranges(model: ir.Model, recipe: Recipe) -> Recipe:
@@ -129,19 +144,6 @@ def _least_opset(recipe: Recipe, prequantized: bool) -> int:
     opset = min(recipe.format.least_opset, recipe.abilities.max_opset)
     fp16_scales = (prequantized or recipe.format.uses_qdq) and recipe.strong and recipe.floats != "fp32"
     return max(opset, qdq.HALF_SCALES_OPSET if fp16_scales else LOWEST_OPSET)
-
-
-def _write_qdq(model: ir.Model, source: SourceModel, plan: PrecisionPlan) -> None:
-    recipe = source.recipe
-    quantizer = qdq.Quantizer(model, source.scaling)
-    for pair in place(model.graph, plan, recipe):
-        quantizer.activation(pair.value, pair.amax, pair.readers)
-    for node in list(model.graph.all_nodes()):
-        if name_of(node) in plan.quantized:
-            quantizer.weights(node, source.rounded.get(name_of(node)))
-    Editor(model).remove_unused()
-    if recipe.floats != "fp32":
-        plan.lowered.update(quantizer.added)
 
 
 def _flags_and_pins(model: ir.Model, plan: PrecisionPlan, floats: str, by_cache: bool) -> Typing:

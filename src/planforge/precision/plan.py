@@ -36,15 +36,21 @@ class PrecisionPlan:
         self.reasons = {**reasons, **self.reasons}
 
 
-def make_plan(model: ir.Model, recipe: Recipe, original_fp32: frozenset[str]) -> PrecisionPlan:
-    """Plan for a model that is all FP32. The nodes of `original_fp32` stay in FP32."""
+def unfit_for_16_bits(model: ir.Model, recipe: Recipe, original_fp32: frozenset[str]) -> dict[str, str]:
+    """The nodes that stay in FP32 unasked, with the reasons. Those of `original_fp32` are among them."""
+    if recipe.floats == "fp32":
+        return {}
+    hazards = find_hazards(model.graph, recipe.floats, recipe.observed or {})
+    return hazards | dict.fromkeys(original_fp32, "the model has it in FP32")
+
+
+def make_plan(model: ir.Model, recipe: Recipe, unfit: Mapping[str, str]) -> PrecisionPlan:
+    """Plan for a model that is all FP32. The nodes of `unfit` stay so."""
     plan = PrecisionPlan()
     nodes = [node for node in model.graph.all_nodes() if node.op_type != "Constant"]
     plan.keep(_named_by("keep_fp32", recipe.keep_fp32, nodes, plan.warnings))
     plan.keep({lift.node: lift.why for lift in recipe.lifted if lift.to == "fp32"})
-    if recipe.floats != "fp32":
-        plan.keep(dict.fromkeys(original_fp32, "the model has it in FP32"))
-        plan.keep(find_hazards(model.graph, recipe.floats, recipe.observed or {}))
+    plan.keep(unfit)
     if is_prequantized(model):
         _follow_existing_qdq(nodes, recipe, plan)
     elif recipe.format.uses_qdq:

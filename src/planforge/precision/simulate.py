@@ -5,6 +5,7 @@ is made FP32 here, and its result is rounded through the narrow type. Run them w
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -12,6 +13,7 @@ from planforge.calibration.cache import usable
 from planforge.graph.edit import Editor
 from planforge.graph.nodes import constant, name_of, operand, opset_of
 from planforge.precision import ops
+from planforge.precision.convert import SourceModel
 from planforge.precision.float import casts
 from planforge.precision.quantize import qdq
 from planforge.runtime.messages import Typing
@@ -32,6 +34,16 @@ def simulation(model: ir.Model, typing: Typing, ranges: Mapping[str, float] | No
     _round_results(model)
     _fold_weights(model)
     casts.drop_redundant_casts(model)
+    return model
+
+
+def quantization_alone(source: SourceModel) -> ir.Model:
+    """The same without the rounding of 16-bit floats. It is quicker to make, and may be optimised."""
+    if source.recipe.by_cache:
+        converted = source.convert()
+        return simulation(converted.model, replace(converted.typing, flags=("int8",)), converted.ranges)
+    model = source.model.clone()
+    source.write_qdq(model, source.plan(), qdq.FoldingQuantizer)
     return model
 
 

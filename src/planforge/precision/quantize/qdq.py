@@ -85,6 +85,9 @@ class Quantizer:
             self._editor.replace_constant(layer, 1, rounded)
         layer.replace_input_with(1, self._pair(ops.operands(layer)[1], scales, axis=axis))
 
+    def remove_unused(self) -> None:
+        self._editor.remove_unused()
+
     def _pair(self, value: ir.Value, scales: np.ndarray, **axis: int) -> ir.Value:
         editor, dtype = self._editor, self._scaling.dtype
         scale = editor.constant(value, "scale", scales)
@@ -93,3 +96,13 @@ class Quantizer:
         restored = editor.apply("DequantizeLinear", [stored, scale, zero], ops.FLOAT, "dq", **axis)
         self.added += [name_of(node) for node in (stored.producer(), restored.producer()) if node]
         return restored
+
+
+class FoldingQuantizer(Quantizer):
+    """Writes weights as the values that their Q/DQ pair would give, for a graph that is only simulated."""
+
+    def weights(self, layer: ir.Node, rounded: np.ndarray | None = None) -> None:
+        own, axis = ops.weights_of(layer), ops.channel_axis(layer)
+        scales = self._scaling.weight_scales(own, axis)
+        folded = round_trip(own, scales, axis, self._scaling.dtype) if rounded is None else rounded
+        self._editor.replace_constant(layer, 1, folded)

@@ -33,20 +33,16 @@ class WeightRounder:
         width = math.prod(self._weights.shape[1:])
         self._block = max(size for size in range(1, _BLOCK + 1) if width % size == 0)
         self._moments = np.zeros((self._groups, width // self._block, self._block, self._block), np.float32)
-        self._random = np.random.default_rng(0)
 
-    def add(self, data: np.ndarray) -> None:
-        if data.size:
-            rows = self._patches(data) if self._layer.op_type == "Conv" else self._rows(data)
-            rows = rows.reshape(len(rows), *self._moments.shape[:3])
-            blocks = np.ascontiguousarray(np.moveaxis(rows, 0, 2))
-            self._moments += blocks.swapaxes(2, 3) @ blocks
+    def sampled(self, data: np.ndarray, seed: int) -> np.ndarray:
+        """Some of the rows that the weights multiply in one input, for `add`. Any thread may call it."""
+        rows = self._patches(data, seed) if self._layer.op_type == "Conv" else _rows(data, seed)
+        return np.ascontiguousarray(np.moveaxis(rows.reshape(len(rows), *self._moments.shape[:3]), 0, 2))
 
-    def _rows(self, data: np.ndarray) -> np.ndarray:
-        rows = data.reshape(-1, data.shape[-1])
-        return rows.take(self._random_rows(len(rows)), axis=0)
+    def add(self, blocks: np.ndarray) -> None:
+        self._moments += blocks.swapaxes(2, 3) @ blocks
 
-    def _patches(self, data: np.ndarray) -> np.ndarray:
+    def _patches(self, data: np.ndarray, seed: int) -> np.ndarray:
         kernel = self._weights.shape[2:]
         dilations = self._layer.attributes.get_ints("dilations", [1] * len(kernel))
         spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
@@ -55,11 +51,8 @@ class WeightRounder:
         taps = (slice(None),) * data.ndim + tuple(slice(None, None, step) for step in dilations)
         windows = np.moveaxis(dense[taps], 1, data.ndim - 1)
         places = windows.shape[: data.ndim - 1]
-        patches: np.ndarray = windows[np.unravel_index(self._random_rows(math.prod(places)), places)]
+        patches: np.ndarray = windows[np.unravel_index(_random_rows(math.prod(places), seed), places)]
         return patches
-
-    def _random_rows(self, count: int) -> np.ndarray:
-        return self._random.choice(count, min(count, _ROWS_PER_SAMPLE), replace=False)
 
     def rounded(self, scaling: Scaling) -> np.ndarray:
         """Float weights that quantize without error, at the scales of the original weights."""
@@ -68,9 +61,10 @@ class WeightRounder:
         steps = self._weights.reshape(len(scales), -1) / scales
         steps = np.ascontiguousarray(steps.reshape(groups, -1, blocks, block).transpose(0, 2, 3, 1))
         feedback, errors = self._error_feedback(), np.zeros_like(steps)
+        most = scaling.dtype.max
         for at in range(block):
             passed_on = (feedback[:, :, at : at + 1, :at] @ errors[:, :, :at])[:, :, 0]
-            chosen = np.clip(np.rint(steps[:, :, at] + passed_on), -scaling.dtype.max, scaling.dtype.max)
+            chosen = np.clip(np.rint(steps[:, :, at] + passed_on), -most, most)
             errors[:, :, at], steps[:, :, at] = steps[:, :, at] - chosen, chosen
         result: np.ndarray = steps.transpose(0, 3, 1, 2).reshape(len(scales), -1) * scales
         result = result.reshape(self._weights.shape)
@@ -83,3 +77,12 @@ class WeightRounder:
         damped = moments + np.eye(self._block) * (_DAMPING * power + 1e-30)
         factor = np.linalg.cholesky(damped[..., ::-1, ::-1])[..., ::-1, ::-1].swapaxes(2, 3)
         return np.ascontiguousarray(factor / np.diagonal(factor, axis1=2, axis2=3)[..., None], np.float32)
+
+
+def _rows(data: np.ndarray, seed: int) -> np.ndarray:
+    rows = data.reshape(-1, data.shape[-1])
+    return rows.take(_random_rows(len(rows), seed), axis=0)
+
+
+def _random_rows(count: int, seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).choice(count, min(count, _ROWS_PER_SAMPLE), replace=False)

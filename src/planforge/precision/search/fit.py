@@ -1,7 +1,7 @@
 """`fallback: auto`: tuning the quantization, then lifting nodes until the accuracy budget is met."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +10,16 @@ import onnx_ir as ir
 from planforge.accuracy.settings import AccuracySettings
 from planforge.accuracy.verdict import Verdict
 from planforge.calibration.statistics import Statistics, choose_ranges
+from planforge.datasets.loader import map_in_order
 from planforge.graph.nodes import name_of
 from planforge.graph.session import SessionError
 from planforge.precision.convert import Converted, SourceModel
+from planforge.precision.formats import FORMATS
 from planforge.precision.recipe import Recipe
 from planforge.precision.search import tuning
+from planforge.precision.search.fusions import Fusions
 from planforge.precision.search.headroom import HEADROOM_DB, noise_headroom, task_headroom
-from planforge.precision.search.ranking import Names, NodeGroup, fewest_to_lift, rank
+from planforge.precision.search.ranking import Names, NodeGroup, fewest_to_lift, in_stretches, nodes_of, rank
 from planforge.precision.search.trials import Trials
 from planforge.precision.summary import Lift
 from planforge.runtime.progress import SILENT, Reporter
@@ -24,6 +27,9 @@ from planforge.runtime.samples import Feed
 from planforge.tasks.evaluator import Evaluator
 
 _TIE_DB = 0.5
+_SLIGHT_DB = 4.0
+_LEAST_COST, _BOUNDARY_COST = 0.25, 1.0
+"""What lifting even the smallest layer costs, and a kernel that converts, in average layers."""
 _TASK = "Precision trials"
 _RANGE_SECONDS, _RANK_SECONDS, _LIFT_SECONDS = 20, 60, 40
 
@@ -66,6 +72,8 @@ class _Search:
         self._tuning, self._trials = trials.halves() if tuning.can_tune(source) else (trials, trials)
         self._reporter = reporter
         self._done = self._total = 0
+        self._floats_use: float | None = None
+        """The share of the budget that 16-bit floats use, once it is known to be slight."""
         if trials.evaluator:
             usual = task_headroom(trials.accuracy.max_task_drop or 0)
         else:
@@ -86,22 +94,38 @@ class _Search:
             self._reporter.progress(_TASK, self._done, self._done)
 
     def _judge(self, source: SourceModel, samples: int | None = None, on: Trials | None = None) -> Verdict:
+        self._count_trial()
+        trials, floats_use = on or self._trials, self._floats_use
+        verdict = trials.judge(source, samples, "ranking" if samples else "search", floats_use is None)
+        if floats_use is None or samples:
+            return verdict
+        return replace(verdict, margin=-10 * math.log10(_share(verdict.margin) + floats_use))
+
+    def _count_trial(self) -> None:
         self._total = max(self._total, self._done + 1)
         self._reporter.progress(_TASK, self._done, self._total)
         self._done += 1
-        return (on or self._trials).judge(source, samples, "ranking" if samples else "search")
+
+    def _weigh_floats(self, source: SourceModel) -> None:
+        """If 16-bit floats do little harm, later trials add their share instead of simulating them."""
+        if source.prequantized or not (layers := source.plan().quantized):
+            return
+        verdict = self._judge(source.with_lifts(_lifts(layers, source.recipe.floats)))
+        if verdict.passed and verdict.margin >= self._headroom + max(self._headroom, _SLIGHT_DB):
+            self._floats_use = _share(verdict.margin)
 
     def _is_enough(self, verdict: Verdict) -> bool:
         return verdict.passed and verdict.margin >= self._headroom
 
     def _tuned(self, plain: SourceModel, statistics: Statistics | None) -> tuple[SourceModel, Verdict]:
         """Try the tunings, which cost no speed. Calibrated ranges change only if they miss the budget."""
-        if not tuning.can_tune(plain):
-            return plain, self._judge(plain)
         feeds = self._tuning.feeds
-        source = tuning.with_rounded_weights(plain, feeds)
+        source = tuning.with_rounded_weights(plain, feeds) if tuning.can_tune(plain) else plain
         verdict = self._judge(source)
         if self._is_enough(verdict):
+            return source, verdict
+        self._weigh_floats(source)
+        if not tuning.can_tune(plain):
             return source, verdict
         if statistics:
             # Entropy takes a detector's greatest activations for outliers, but they may be its confident
@@ -136,6 +160,8 @@ class _Search:
         plan, recipe = source.plan(), source.recipe
         order = [name_of(node) for node in source.model.graph.all_nodes()]
         layers = tuple(name for name in order if name in plan.quantized and not source.prequantized)
+        if self._floats_use is not None:
+            return source.with_lifts(self._choose(source, layers, recipe.precision, recipe.floats)).convert()
         lowered = tuple(name for name in order if name in plan.lowered)
         best = self._judge(source.with_lifts(_lifts(layers + lowered, "fp32")))
         if not best.passed:
@@ -156,23 +182,37 @@ class _Search:
         if not names:
             return ()
         self._reporter.log("info", f"{low.upper()} misses the accuracy budget; ranking {len(names)} nodes.")
-        shares = source.costs.shares
-        samples, to_rank, to_choose = self._trial_counts(len(names))
+        fusions = Fusions(source.model.graph, names) if FORMATS[low].uses_qdq else None
+        units = fusions.groups if fusions else [(name,) for name in names]
+        samples, to_rank, to_choose = self._trial_counts(len(units))
         self._total = self._done + to_rank + to_choose
 
         def error_of(nodes: Names) -> float:
-            others = (name for name in names if name not in nodes)
-            return _budget_used(self._judge(source.with_lifts(_lifts(others, high)), samples))
+            alone = source.with_lifts(_lifts((name for name in names if name not in nodes), high))
+            return _budget_used(self._trials.judge(alone, samples, "ranking", self._floats_use is None))
+
+        def errors_of(parts: list[Names]) -> Iterator[float]:
+            for error in map_in_order(error_of, parts, self._trials.at_once(source, samples)):
+                self._count_trial()
+                yield error
 
         def cost_of(name: str) -> float:
-            return shares.get(name, 0) + 0.25 / len(names)  # even the smallest layer breaks a fusion
+            return source.costs.shares.get(name, 0) + _LEAST_COST / len(names)
 
         def passes(groups: Sequence[NodeGroup]) -> bool:
-            nodes = (name for group in groups for name in group.nodes)
-            return self._is_enough(self._judge(source.with_lifts(_lifts(nodes, high))))
+            return self._is_enough(self._judge(source.with_lifts(_lifts(nodes_of(groups), high))))
 
-        ranked = rank(names, error_of, cost_of, to_rank, costly_first=self._trials.evaluator is not None)
-        chosen = fewest_to_lift(ranked, passes, to_choose)
+        ranked = rank(units, errors_of, cost_of, to_rank, costly_first=self._trials.evaluator is not None)
+        if fusions:
+
+            def added_cost(lifted: Set[str], group: NodeGroup) -> float:
+                kernels = fusions.added_boundaries(lifted, group.nodes)
+                return sum(map(cost_of, group.nodes)) + kernels * _BOUNDARY_COST / len(names)
+
+            parts = sorted(ranked, key=lambda group: names.index(group.nodes[0]))
+            chosen = fewest_to_lift(in_stretches(parts, added_cost), passes, to_choose, added_cost, parts)
+        else:
+            chosen = fewest_to_lift(ranked, passes, to_choose)
         return tuple(lift for group in chosen for lift in _lifts(group.nodes, high, _reason(group, low)))
 
     def _trial_counts(self, nodes: int) -> tuple[int, int, int]:
@@ -185,9 +225,14 @@ class _Search:
         return samples, to_rank, min(to_choose, bisections + nodes)
 
 
+def _share(margin: float) -> float:
+    """The share of the error budget that leaves this margin, in decibels."""
+    return float(10 ** (-margin / 10))
+
+
 def _budget_used(verdict: Verdict) -> float:
     """The share of the error budget in use: by noise, which adds up over layers, or by a failed gate."""
-    return verdict.noise if verdict.passed else max(verdict.noise, 10 ** (-verdict.margin / 10))
+    return verdict.noise if verdict.passed else max(verdict.noise, _share(verdict.margin))
 
 
 def _lifts(names: Iterable[str], to: str, why: str = "on trial") -> tuple[Lift, ...]:

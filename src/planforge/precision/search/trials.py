@@ -1,11 +1,12 @@
 """Trying conversions on a bounded number of samples, against the FP32 model's outputs."""
 
 import math
+import threading
 from collections.abc import Iterable, Sized
 from copy import copy
 from dataclasses import dataclass
 from itertools import islice, repeat
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from planforge.accuracy.judge import Judge
 from planforge.accuracy.settings import AccuracySettings, Gates
@@ -17,7 +18,7 @@ from planforge.graph.analysis.ordering import reorderable_outputs
 from planforge.graph.session import Session
 from planforge.precision.convert import SourceModel
 from planforge.precision.costs import Costs
-from planforge.precision.simulate import simulation
+from planforge.precision.simulate import quantization_alone, simulation
 from planforge.runtime.errors import InputError
 from planforge.runtime.samples import Feed
 from planforge.tasks.evaluator import Comparison, Evaluator
@@ -28,8 +29,15 @@ _SAMPLE_BYTES = 512 << 20
 # A task's errors lie in the few objects of each sample, not in all of its values, so it takes more samples.
 _LEAST_FOR_A_TASK, _TASK_PATIENCE = 64, 2
 _ACTIVATIONS = 1 << 30
+_WEIGHTS = 1 << 27
 
 SomeGates = TypeVar("SomeGates", bound=Gates)
+
+
+class Case(NamedTuple):
+    feed: Feed
+    reference: Feed
+    samples: FeedSamples
 
 
 @dataclass(frozen=True)
@@ -72,25 +80,32 @@ class Trials:
         self.accuracy = accuracy.with_task_defaults() if evaluator else accuracy.with_defaults(gates)
         self.evaluator = evaluator
         self._unordered = reorderable_outputs(source.model)
-        self._cases: list[tuple[Feed, Feed, FeedSamples]] = []
-        session = Session(source.model, optimise=not source.prequantized)
+        self._judging = threading.Lock()  # a user's function may not be ready for threads
+        self._most_at_once = max(1, min(usable_cores(), _ACTIVATIONS // max(source.costs.activations, 1)))
         wanted = self.estimate.samples(5, least=_LEAST_FOR_A_TASK if evaluator else 8, most=_MOST_SAMPLES)
+        self._cases = self._sampled(source, feeds, wanted, patience * _SAMPLE_BYTES)
+
+    def _sampled(self, source: SourceModel, feeds: Iterable[Feed], wanted: int, room: int) -> list[Case]:
+        at_once = min(self._most_at_once, len(feeds)) if isinstance(feeds, Sized) else self._most_at_once
+        session = Session(source.model, not source.prequantized, threads=usable_cores() // max(at_once, 1))
         available = min(len(feeds), _MOST_READ) if isinstance(feeds, Sized) else 0
         labelled = feeds.with_samples() if isinstance(feeds, Loader) else zip(feeds, repeat(()))
-        for index, (feed, label) in enumerate(islice(labelled, _MOST_READ)):
-            if index >= len(self._cases) * available / wanted:
-                reference = session.run(feed)
-                self._cases.append((feed, reference, label))
-                size = sum(array.nbytes for array in (*feed.values(), *reference.values()))
-                wanted = max(1, min(wanted, patience * _SAMPLE_BYTES // max(size, 1)))
-            if len(self._cases) >= wanted:
-                break
-        if not self._cases:
+        found = islice(labelled, _MOST_READ)
+
+        def case(sample: tuple[Feed, FeedSamples]) -> Case:
+            return Case(sample[0], session.run(sample[0]), sample[1])
+
+        if not (first := next(map(case, found), None)):
             raise InputError("There are no samples to search on. Name a dataset, or set `fallback: none`.")
+        size = sum(array.nbytes for array in (*first.feed.values(), *first.reference.values()))
+        wanted = max(1, min(wanted, room // max(size, 1)))
+        places = {max(count, math.ceil(count * available / wanted)) for count in range(1, wanted)}
+        spread = (each for at, each in enumerate(islice(found, max(places, default=0)), 1) if at in places)
+        return [first, *map_in_order(case, spread, at_once)]
 
     @property
     def feeds(self) -> list[Feed]:
-        return [feed for feed, _, _ in self._cases]
+        return [case.feed for case in self._cases]
 
     def halves(self) -> tuple["Trials", "Trials"]:
         """Split into the even and the odd samples. A single sample goes in both halves."""
@@ -98,18 +113,35 @@ class Trials:
         first._cases, second._cases = self._cases[::2], self._cases[1::2] or self._cases
         return first, second
 
-    def judge(self, source: SourceModel, samples: int | None = None, purpose: Purpose = "search") -> Verdict:
+    def at_once(self, source: SourceModel, samples: int) -> int:
+        """How many trials on so many samples to run side by side: one more than fills the cores."""
+        by_cores = self._most_at_once // min(samples, len(self._cases)) + 1
+        return max(1, min(by_cores, _WEIGHTS // max(source.costs.weights, 1)))
+
+    def judge(
+        self,
+        source: SourceModel,
+        samples: int | None = None,
+        purpose: Purpose = "search",
+        floats: bool = True,
+    ) -> Verdict:
+        """Without `floats`, the rounding of 16-bit floats is left out, which halves the time."""
         cases = self._cases[:: math.ceil(len(self._cases) / (samples or len(self._cases)))]
-        converted = source.convert()
-        model = simulation(converted.model, converted.typing, converted.ranges)
+        if floats:
+            converted = source.convert()
+            model = simulation(converted.model, converted.typing, converted.ranges)
+        else:
+            model = quantization_alone(source)
         # One sample per core is faster than one sample on all cores, if their activations fit in memory.
-        at_once = max(1, min(usable_cores(), len(cases), _ACTIVATIONS // max(source.costs.activations, 1)))
-        session = Session(model, optimise=False, threads=usable_cores() // at_once)
-        candidates = map_in_order(session.run, [feed for feed, _, _ in cases], at_once)
+        at_once = min(self._most_at_once, len(cases))
+        session = Session(model, optimise=not floats, threads=usable_cores() // at_once)
+        candidates = map_in_order(session.run, [case.feed for case in cases], at_once)
         judge = Judge(self.accuracy, self._unordered, self.evaluator, purpose)
-        for (feed, reference, label), candidate in zip(cases, candidates, strict=True):
-            judge.add(Comparison(feed, reference, candidate, label))
-        return judge.verdict()
+        for case, candidate in zip(cases, candidates, strict=True):
+            with self._judging:
+                judge.add(Comparison(case.feed, case.reference, candidate, case.samples))
+        with self._judging:
+            return judge.verdict()
 
 
 def _with_top1_headroom(gates: SomeGates) -> SomeGates:

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,13 +12,17 @@ from planforge.calibration.cache import Ranges
 from planforge.calibration.collect import collect
 from planforge.calibration.cpu import StagedModel
 from planforge.calibration.statistics import choose_ranges
+from planforge.datasets.loader import map_in_order
 from planforge.graph.nodes import name_of
 from planforge.precision import ops
 from planforge.precision.convert import SourceModel
+from planforge.precision.plan import unfit_for_16_bits
 from planforge.precision.quantize.equalise import equalise, find_scale_groups
 from planforge.precision.quantize.placement import place
 from planforge.precision.quantize.rounding import WeightRounder, is_roundable
 from planforge.runtime.samples import Feed
+
+Reduced = TypeVar("Reduced")
 
 _ROUNDING_SAMPLES = 32
 _WIDENINGS = (1.5, 0.7)
@@ -36,9 +42,13 @@ def with_rounded_weights(source: SourceModel, feeds: Sequence[Feed]) -> SourceMo
     for layer in layers:
         rounders[name_of(layer)] = WeightRounder(layer)
         readers[name_of(ops.operands(layer)[0])].append(rounders[name_of(layer)])
-    for name, tensor in _tensors(source, feeds[:: max(1, len(feeds) // _ROUNDING_SAMPLES)], readers):
-        for rounder in readers[name]:
-            rounder.add(tensor)
+
+    def sampled(name: str, tensor: np.ndarray, seed: int) -> list[np.ndarray]:
+        return [rounder.sampled(tensor, seed) for rounder in readers[name]]
+
+    for name, found in _reduced(source, feeds[:: max(1, len(feeds) // _ROUNDING_SAMPLES)], readers, sampled):
+        for rounder, rows in zip(readers[name], found, strict=True):
+            rounder.add(rows)
     return replace(source, rounded={name: each.rounded(source.scaling) for name, each in rounders.items()})
 
 
@@ -54,8 +64,7 @@ def with_equalised_channels(source: SourceModel, feeds: Sequence[Feed]) -> Sourc
         return source
     changed = {name_of(tensor) for group in groups for tensor in group.tensors}
     peaks: dict[str, np.ndarray] = {}
-    for name, tensor in _tensors(source, feeds, changed):
-        peak = np.abs(tensor).max(axis=(0, *range(2, tensor.ndim)), initial=0)
+    for name, peak in _reduced(source, feeds, changed, _channel_peaks):
         peaks[name] = np.maximum(peaks.get(name, 0), np.nan_to_num(peak, posinf=0))
     equalise(model, groups, peaks)
     statistics = collect(model, feeds)
@@ -65,7 +74,8 @@ def with_equalised_channels(source: SourceModel, feeds: Sequence[Feed]) -> Sourc
         ranges={**(recipe.ranges or {}), **{name: ranges[name] for name in changed}},
         observed={**(recipe.observed or {}), **{name: statistics.amax[name] for name in changed}},
     )
-    return replace(source, model=model, recipe=recipe, rounded={})
+    unfit = unfit_for_16_bits(model, recipe, source.original_fp32)
+    return replace(source, model=model, recipe=recipe, unfit=unfit, rounded={})
 
 
 def with_better_ranges(
@@ -98,9 +108,23 @@ def _rescaled(source: SourceModel, names: Collection[str], factor: float) -> Sou
     return replace(source, recipe=replace(source.recipe, ranges=ranges))
 
 
-def _tensors(
-    source: SourceModel, feeds: Sequence[Feed], names: Collection[str]
-) -> Iterator[tuple[str, np.ndarray]]:
+def _channel_peaks(name: str, tensor: np.ndarray, index: int) -> np.ndarray:
+    return np.asarray(np.abs(tensor).max(axis=(0, *range(2, tensor.ndim)), initial=0))
+
+
+def _reduced(
+    source: SourceModel,
+    feeds: Sequence[Feed],
+    names: Collection[str],
+    reduce: Callable[[str, np.ndarray, int], Reduced],
+) -> Iterator[tuple[str, Reduced]]:
+    """What `reduce` makes of the named tensors of each feed, given its index. Feeds run side by side."""
     staged = StagedModel(source.model, feeds[0])
-    stages = (stage for feed in feeds for stage in staged.tensors(feed))
-    return ((name, tensor) for stage in stages for name, tensor in stage.items() if name in names)
+
+    def of_feed(index: int) -> list[tuple[str, Reduced]]:
+        tensors = (each for stage in staged.tensors(feeds[index]) for each in stage.items())
+        return [
+            (name, reduce(name, tensor, index)) for name, tensor in tensors if name in names and tensor.size
+        ]
+
+    return chain.from_iterable(map_in_order(of_feed, range(len(feeds)), staged.threads))
