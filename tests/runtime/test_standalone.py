@@ -1,6 +1,7 @@
 """The runtime on its own: what it imports, on which Pythons, and how true the stand-ins are."""
 
 import ast
+import pkgutil
 import re
 import shutil
 import subprocess
@@ -28,7 +29,7 @@ if not importlib.util.find_spec("numpy"):
 import planforge, planforge.runtime
 for module in pkgutil.walk_packages(planforge.runtime.__path__, "planforge.runtime."):
     importlib.import_module(module.name)
-print(planforge.Engine.__name__, planforge.benchmark.__name__, sys.version_info[:2])
+print(planforge.Engine.__name__, planforge.Predictor.__name__, planforge.benchmark.__name__, sys.version_info[:2])
 """
 
 
@@ -39,7 +40,7 @@ def test_a_copy_of_the_runtime_imports_under_python_3_8(tmp_path):
     finished = subprocess.run(
         [find_program("python3.8"), "-E", "-c", IMPORT_ALL], cwd=tmp_path, capture_output=True, text=True
     )
-    assert finished.stdout == "Engine benchmark (3, 8)\n", finished.stderr
+    assert finished.stdout == "Engine Predictor benchmark (3, 8)\n", finished.stderr
 
 
 def loaded_by(module):
@@ -56,6 +57,13 @@ def test_tensorrt_and_cuda_are_imported_only_when_used():
         "pycuda",
         "onnx",
     }
+
+
+def test_importing_the_runtime_takes_only_numpy():
+    """So OpenCV is left to the first picture, which neither `Engine` nor the worker ever sees."""
+    found = pkgutil.walk_packages([str(PACKAGE / "runtime")], "planforge.runtime.")
+    loaded = loaded_by(", ".join(module.name for module in found)) - loaded_by("numpy")
+    assert loaded - set(sys.stdlib_module_names) == {"planforge"}
 
 
 def test_plans_and_releases_are_read_without_numpy():

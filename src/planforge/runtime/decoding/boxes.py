@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Iterator
 
 import numpy as np
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
 _MOST_CANDIDATES = 30_000  # as in Ultralytics' NMS
-_BLOCK = 256
+_FIRST_BLOCK, _BLOCK = 24, 256
 
 
 @dataclass(frozen=True)
@@ -68,30 +68,40 @@ def _survivors(ranked: Detections, thresholds: Thresholds) -> NDArray[Any]:
     enough. At a low confidence that leaves most of the candidates untouched.
     """
     kept: NDArray[Any] = np.empty(0, np.intp)
-    for start in range(0, len(ranked), _BLOCK):
-        block = np.arange(start, min(start + _BLOCK, len(ranked)))
-        if len(kept):
-            block = block[~_suppresses(ranked, kept, block, thresholds.iou).any(axis=0)]
-        suppresses = _suppresses(ranked, block, block, thresholds.iou)
-        alive = np.ones(len(block), bool)
-        for row in np.flatnonzero(suppresses.any(axis=1)):
-            if alive[row]:
-                alive[suppresses[row]] = False
-        kept = np.concatenate([kept, block[alive]])
-        if len(kept) >= thresholds.max_boxes:
-            break
+    with np.errstate(over="ignore", invalid="ignore"):
+        x1, y1, x2, y2 = corners = ranked.boxes.T
+        table = np.vstack([corners, (x2 - x1) * (y2 - y1)])
+        for start, stop in _blocks(len(ranked)):
+            block = np.arange(start, stop)
+            if len(kept):
+                block = np.delete(block, _overlaps(table, ranked.classes, kept, block, thresholds.iou)[1])
+            better, worse = _overlaps(table, ranked.classes, block, block, thresholds.iou)
+            alive = [True] * len(block)
+            for row, column in zip(better.tolist(), worse.tolist()):
+                if alive[row]:
+                    alive[column] = False
+            kept = np.concatenate([kept, block[np.array(alive, bool)]])
+            if len(kept) >= thresholds.max_boxes:
+                break
     return kept
 
 
-def _suppresses(ranked: Detections, rows: NDArray[Any], columns: NDArray[Any], iou: float) -> NDArray[Any]:
-    """For each pair, whether the row's box is the better one, of the same class, and overlaps too much."""
-    pairs: NDArray[Any] = (ranked.classes[rows, None] == ranked.classes[columns]) & (rows[:, None] < columns)
-    row, column = np.nonzero(pairs)
-    corners = ranked.boxes.T
-    first, second = corners.take(rows[row], axis=1), corners.take(columns[column], axis=1)
-    with np.errstate(over="ignore", invalid="ignore"):
-        sides = np.maximum(np.minimum(first[2:], second[2:]) - np.maximum(first[:2], second[:2]), 0)
-        shared = sides[0] * sides[1]
-        areas = (first[2:] - first[:2]).prod(axis=0) + (second[2:] - second[:2]).prod(axis=0)
-        pairs[row, column] = shared > iou * (areas - shared)
-    return pairs
+def _blocks(count: int) -> Iterator[tuple[int, int]]:
+    """The first is short: its few survivors drop most of the next before those are compared in pairs."""
+    edges = [0, *range(_FIRST_BLOCK, count, _BLOCK), count]
+    return zip(edges, edges[1:])
+
+
+def _overlaps(
+    table: NDArray[Any], classes: NDArray[Any], rows: NDArray[Any], columns: NDArray[Any], iou: float
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The pairs in which the row's box is the better one, of the same class, and overlaps too much.
+
+    `table` is [5, boxes]: the corners and the area. The pairs are in the order of their rows.
+    """
+    row, column = np.nonzero((classes[rows, None] == classes[columns]) & (rows[:, None] < columns))
+    first, second = table.take(rows[row], axis=1), table.take(columns[column], axis=1)
+    sides = np.maximum(np.minimum(first[2:4], second[2:4]) - np.maximum(first[:2], second[:2]), 0)
+    shared = sides[0] * sides[1]
+    too_much = shared > iou * (first[4] + second[4] - shared)
+    return row[too_much], column[too_much]
