@@ -1,6 +1,7 @@
 """`image.in_engine` and `task.in_engine` through the pipeline, on TensorRT-RTX and on stand-ins."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ import pytest
 
 from planforge.calibration.cache import CalibrationCache
 from planforge.project.loader import load_project
+from planforge.releases.deploy.compatibility import interface_changes
 from planforge.releases.gates import GateError
 from planforge.runtime.errors import InputError
 from planforge.steps.convert import ConvertStep
@@ -214,6 +216,16 @@ def test_a_release_says_what_changed_and_the_live_engine_is_scored_as_it_was_bui
     assert "in_engine" not in json.dumps(
         [each.task | each.preprocessing for each in release(folder).models.values()]
     )
+
+
+def test_boxes_that_come_to_need_nms_are_a_change_of_interface(tmp_path):
+    passed(folder := squares(tmp_path))
+    dense = release(folder)
+    final = replace(dense, models={"net": replace(dense.models["net"], decodes="yolov10")})
+    assert list(interface_changes(dense, final)) == []
+    assert list(interface_changes(final, dense)) == [
+        "net: its boxes now need NMS, since its head was yolov10 and is yolov8"
+    ]
 
 
 def test_exports_serve_it_or_refuse(tmp_path):

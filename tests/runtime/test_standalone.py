@@ -29,7 +29,8 @@ if not importlib.util.find_spec("numpy"):
 import planforge, planforge.runtime
 for module in pkgutil.walk_packages(planforge.runtime.__path__, "planforge.runtime."):
     importlib.import_module(module.name)
-print(planforge.Engine.__name__, planforge.Predictor.__name__, planforge.benchmark.__name__, sys.version_info[:2])
+names = (each.__name__ for each in (planforge.Engine, planforge.Predictor, planforge.benchmark))
+print(*names, sys.version_info[:2])
 """
 
 

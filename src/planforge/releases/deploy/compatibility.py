@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from planforge.datasets.labels.classes import are_names, plain_name
 from planforge.datasets.sources import some_of
 from planforge.releases.release import Member, Release
+from planforge.runtime.decoding.heads import HEADS
 from planforge.runtime.messages import BuilderOptions, Fingerprint, Profile, TensorSpec
 from planforge.runtime.tensorrt.header import PlanHeader
 from planforge.runtime.tensorrt.tensors import show_range, show_shape, within
@@ -41,7 +42,11 @@ def interface_changes(old: Release, new: Release) -> Iterator[str]:
             yield f"{model} is no longer in the release"
         else:
             after = new.models[model]
-            changes = [*_changes(before, after), *_changed_classes(before, after)]
+            changes = [
+                *_changes(before, after),
+                *_changed_decoding(before, after),
+                *_changed_classes(before, after),
+            ]
             yield from (f"{model}: {change}" for change in changes)
 
 
@@ -52,6 +57,12 @@ def _changes(old: Member, new: Member) -> list[str]:
         for profile in old.profiles
         if not any(_covers(other, profile) for other in new.profiles)
     ]
+
+
+def _changed_decoding(old: Member, new: Member) -> Iterator[str]:
+    """`detections` has the same shape whatever the head."""
+    if old.decodes and new.decodes and HEADS[new.decodes].needs_nms > HEADS[old.decodes].needs_nms:
+        yield f"its boxes now need NMS, since its head was {old.decodes} and is {new.decodes}"
 
 
 def _changed_classes(old: Member, new: Member) -> Iterator[str]:
