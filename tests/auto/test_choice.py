@@ -104,7 +104,7 @@ def test_a_candidate_that_does_not_build_is_dropped_with_its_reason(track):
     track.hazard = hazard
     result = track.build()
     dropped = {each.name: each.reason for each in result.status.candidates if each.verdict == "dropped"}
-    assert dropped == dict.fromkeys(ON_8[2:4], "it does not build: no tactic for /stem/Conv")
+    assert dropped == dict.fromkeys(ON_8[2:4], "its build failed: no tactic for /stem/Conv")
     assert (result.exit_status, result.status.state) == (0, "fresh")
 
 
@@ -191,6 +191,14 @@ def test_layer_times_lead_to_a_candidate_with_its_slow_layers_in_fp16(track):
     assert track.folder.statuses()[BEST].race.facts["refinement"]["keep_fp16"] == ["/stem/Conv"]
     track.folder.write_model(models.classifier(seed=1))
     assert [name for name in track.candidates() if "guided" in name] == ["int8-guided"]
+
+
+@on("8.5")
+@pytest.mark.parametrize(("least_snr_db", "winner"), [(15, "int8-unlifted"), (45, "int8")])
+def test_lifts_that_validation_does_not_need_are_left_out(track, least_snr_db, winner):
+    track.milliseconds["cache"], track.factor = 5.0, lambda engine: 1 - 0.1 * len(engine.quantized)
+    accuracy = {"min_snr_db": least_snr_db, "headroom_db": 45 - least_snr_db}
+    assert chosen(track.candidates(accuracy=accuracy)) == winner
 
 
 @on("8.5")

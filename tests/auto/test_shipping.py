@@ -2,10 +2,12 @@
 
 import pytest
 
+from planforge.resources.instance import open_instance
+from tests.assets.viewer import Viewer, key, rows
 from tests.auto.conftest import BEST, chosen
 from tests.remote.team import Team, made_by, succeeds
 from tests.support import models, shipping
-from tests.support.detectors import detector_project
+from tests.support.detectors import detector_project, square_detector, write_coco, write_squares
 from tests.support.standin.world import on
 
 
@@ -159,3 +161,41 @@ def test_a_detector_with_its_ends_in_the_engine_is_judged_by_its_task(track, tmp
     assert (member.inputs[0].dtype, member.outputs[0].name) == ("uint8", "detections")
     succeeds(folder, "report", "--out", tmp_path / "report")
     assert "the candidates of auto" in (tmp_path / "report/report.html").read_text()
+
+
+@on("8.5")
+def test_a_retrain_is_compared_with_the_live_winner_on_new_samples(track, tmp_path):
+    folder = shipping.shippable(detector_project(tmp_path / "detector", photos=6), runtime="tensorrt")
+    folder.content["models"]["net"] |= {
+        "variants": {"auto": {"tune": {"minutes": 0}}},
+        "benchmark": {"seconds": 0.001},
+    }
+    folder.content["releases"] = {"net": {"models": ["net"], "max_task_drop": 0.01}}
+    folder.save()
+    folder.build()
+    shipping.ship(folder)
+    folder.write_model(square_detector((0, 2, 1)))
+    write_coco(folder.path / "val.json", write_squares(folder.path / "val", 8, seed=3))
+    folder.build()
+    assert "`max_task_drop`" in folder.run("release", "net").stderr
+    assert "rescore" in made_by(folder)
+
+
+@on("8.5")
+def test_dagster_shows_the_race_and_follows_a_retrain(track):
+    track.net["variants"]["best"]["tune"] = {"minutes": 0}
+    track.folder.content["watch"] = {"settle": 0}
+    track.folder.save()
+    with open_instance(track.folder.planner().store) as instance:
+        ui = Viewer(track.folder, instance)
+        graph = ui.definitions.resolve_asset_graph()
+        assert graph.get(key("net/best/graph")).parent_keys == {key("net/best/candidates")}
+        assert key("net/calibration_cache") in graph.get(key("net/best/candidates")).parent_keys
+        assert ui.materialise("net/best/engine").success
+        listed = rows(ui.page("net/best/candidates", "desktop")["candidates"])
+        assert [(each["name"], each["chosen"]) for each in listed[:2]] == [("fp16", True), ("int8", False)]
+        assert ui.page("net/best/engine", "desktop")["sha256"] == listed[0]["sha256"]
+        assert ui.check("net/best/engine", "accuracy", "desktop").passed
+        track.folder.write_model(models.classifier(seed=1))
+        (request,) = ui.tick("watch")
+        assert key("net/best/candidates") in request.asset_selection

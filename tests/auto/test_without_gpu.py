@@ -4,10 +4,13 @@ import json
 
 import pytest
 
-from planforge.runtime.errors import InputError
+from planforge.runtime.errors import InputError, PlanforgeError
+from planforge.runtime.messages import Plan, Race
+from planforge.runtime.progress import SILENT
 from tests.conftest import has_gpu
 from tests.support import models
 from tests.support.projects import classifier_project, planforge
+from tests.support.sshd import sshd  # noqa: F401
 
 no_gpu = pytest.mark.skipif(has_gpu(), reason="this machine has a GPU")
 
@@ -59,3 +62,19 @@ def test_wrong_settings(project, variants, message):
     project.save()
     with pytest.raises(InputError, match=message):
         project.planner()
+
+
+@no_gpu
+@pytest.mark.needs("sshd")
+def test_over_ssh_it_builds_and_a_race_reaches_the_device(project, sshd, tmp_path):  # noqa: F811
+    project.content["targets"]["desktop"] = sshd.section()
+    project.content["models"]["net"]["variants"] = ["auto"]
+    project.save()
+    (result,) = project.build().values()
+    assert (result.exit_status, result.status.candidates[0].name) == (0, "fp16")
+    planner = project.planner()
+    plan = Plan(planner.store.objects.path(result.status.engine.outputs["engine"]))
+    with pytest.raises(PlanforgeError, match="GPU to time an engine"):
+        planner.devices.call(
+            "desktop", Race((plan, plan), {"images": (1, 3, 32, 32)}), tmp_path / "out", SILENT
+        )

@@ -24,6 +24,7 @@ class Refinement:
 
     keep_fp16: tuple[str, ...] = ()
     optimization_level: int | None = None
+    unlifted: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +61,8 @@ class CandidatePlan:
             changes["keep_fp16"] = KeepFp16(op_types=settings.keep_fp16.op_types, names=tuple(names))
         if refinement.optimization_level is not None:
             changes["optimization_level"] = refinement.optimization_level
+        if refinement.unlifted:
+            changes["accuracy"] = settings.accuracy.model_copy(update={"fallback": "none"})
         spec = replace(
             self.spec, variant=_hidden(self.auto, name), settings=settings.model_copy(update=changes)
         )

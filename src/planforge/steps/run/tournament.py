@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from planforge.runtime.errors import InputError, PlanforgeError, TransientError, UnreachableError
 from planforge.runtime.messages import Race, RaceTime
 from planforge.steps.accuracy import AccuracyFacts, verdict_of
-from planforge.steps.auto.candidates import BEST_LEVEL, FP16, CandidatePlan, Refinement
+from planforge.steps.auto.candidates import BEST_LEVEL, FP16, CandidatePlan
 from planforge.steps.auto.guide import ProfiledEngine, slower_quantized
 from planforge.steps.auto.tune import CandidateFacts, CandidateVerdict, TuneFacts, TuneStep
-from planforge.steps.convert import summary_of
+from planforge.steps.convert import ConvertFacts, summary_of
 from planforge.steps.core.context import StepContext, StepResult
 from planforge.steps.core.step import Step, with_ancestors
 from planforge.steps.engine import EngineFacts, graph_id, layers_of
@@ -40,6 +41,10 @@ class Entrant:
     @property
     def sha256(self) -> str:
         return self.results["engine"].outputs["engine"]
+
+    @property
+    def lifted(self) -> int:
+        return ConvertFacts.of(self.results["graph"]).lifted
 
     @property
     def is_built(self) -> bool:
@@ -79,6 +84,7 @@ class Tournament:
         planned = self._step.contenders
         yield from self._last_winner()
         yield from (each for each in planned if not each.is_long_shot)
+        yield from self._unlifted()
         yield from self._guided()
         yield from planned
         if not self._passing():
@@ -92,6 +98,21 @@ class Tournament:
             for each in self._step.contenders:
                 if each.name == won.base and level == won.refinement.optimization_level:
                     yield each if won.chosen == won.base else each.refined(won.chosen, won.refinement)
+
+    def _unlifted(self) -> Iterator[CandidatePlan]:
+        """The search keeps a margin for samples that it has not seen, so its lifts may not all be needed."""
+        searched = [
+            each
+            for each in self._passing()
+            if each.name == each.candidate.base and each.candidate.graph.config.search and each.lifted
+        ]
+        if searched and self._has_gpu:
+            self._race()
+            for entrant in sorted(searched, key=lambda each: self._latency(each) or 0):
+                for candidate in self._refined(entrant, "unlifted", unlifted=True):
+                    trial = Entrant(candidate)
+                    if not self._make(trial, candidate.graph) or trial.lifted < entrant.lifted:
+                        yield candidate
 
     def _guided(self) -> Iterator[CandidatePlan]:
         """The best INT8 engine, without the stretches of layers that FP16 runs faster."""
@@ -114,7 +135,7 @@ class Tournament:
     def _at_best_level(self) -> Iterator[CandidatePlan]:
         leader = self._leader() if self._may_raise_level else None
         if leader and leader.candidate.spec.settings.optimization_level != BEST_LEVEL:
-            yield from self._refined(leader, f"level{BEST_LEVEL}", level=BEST_LEVEL)
+            yield from self._refined(leader, f"level{BEST_LEVEL}", optimization_level=BEST_LEVEL)
 
     @property
     def _may_raise_level(self) -> bool:
@@ -122,13 +143,9 @@ class Tournament:
         has_levels = config.device.runtime == "rtx" or config.device.release >= (8, 6)
         return self._has_gpu and has_levels and config.options.optimization_level is None
 
-    def _refined(
-        self, entrant: Entrant, suffix: str, keep_fp16: tuple[str, ...] = (), level: int | None = None
-    ) -> Iterator[CandidatePlan]:
+    def _refined(self, entrant: Entrant, suffix: str, **changes: Any) -> Iterator[CandidatePlan]:
         own, name = entrant.candidate, f"{entrant.name}-{suffix}"
-        refinement = Refinement(
-            keep_fp16 or own.refinement.keep_fp16, level or own.refinement.optimization_level
-        )
+        refinement = replace(own.refinement, **changes)
         tried = [(each.candidate.base, each.candidate.refinement) for each in self._entrants.values()]
         if (own.base, refinement) not in tried:  # as the last winner, which may also have its name
             yield own.refined(f"{name}-2" if name in self._entrants else name, refinement)
@@ -139,7 +156,8 @@ class Tournament:
         )
         entrant = self._entrants[candidate.name] = Entrant(candidate)
         try:
-            if not self._build(entrant, is_needed):
+            candidate.check.planned()
+            if not self._make(entrant, candidate.engine, is_needed):
                 minutes = self._step.config.minutes
                 entrant.objection = f"it was not built, since `tune.minutes: {minutes:g}` had passed"
                 return
@@ -148,21 +166,20 @@ class Tournament:
             raise
         except PlanforgeError as error:
             is_built = "engine" in entrant.results
-            if is_built and isinstance(error, InputError):
+            if is_built and isinstance(error, InputError) and not self._built():
                 raise  # about the validation data, which every candidate would meet
             entrant.verdict, entrant.error = "dropped", error
-            entrant.objection = f"it does not {'run' if is_built else 'build'}: {error}"
+            entrant.objection = f"its {'check' if is_built else 'build'} failed: {error}"
             self._context.reporter.log("warning", f"{entrant.name} is dropped, since {entrant.objection}")
             return
         self._judge(entrant)
 
-    def _build(self, entrant: Entrant, is_needed: bool) -> bool:
+    def _make(self, entrant: Entrant, last: Step, is_needed: bool = False) -> bool:
         """False if the time ran out first. What is stored takes none."""
         shared = with_ancestors(*self._step.needs.values())
-        entrant.candidate.check.planned()
         return all(
             self._run(entrant, step, may_run=is_needed or time.monotonic() < self._deadline)
-            for step in with_ancestors(entrant.candidate.engine)
+            for step in with_ancestors(last)
             if step not in shared
         )
 
@@ -257,7 +274,7 @@ class Tournament:
             return entrant.objection
         if entrant.sha256 == winner.sha256:
             return f"it is the same engine as {winner.name}"
-        own, best = self._latency(entrant), self._latency(winner)
-        return (
-            f"it takes {own / best:.2f} times as long as {winner.name}" if own and best else "it is no faster"
-        )
+        ratio = (self._latency(entrant) or 1) / (self._latency(winner) or 1)
+        if ratio < 1.1:
+            return f"it takes {ratio - 1:.1%} longer than {winner.name}"
+        return f"it takes {ratio:.2f} times as long as {winner.name}"
