@@ -1,5 +1,7 @@
 """Which candidates `precision: auto` tries, in which order, and which it keeps."""
 
+import json
+
 import pytest
 
 from planforge.runtime.errors import BuildError, TransientError, UnreachableError
@@ -7,6 +9,7 @@ from planforge.runtime.messages import Build, Infer, Race
 from tests.auto.conftest import BEST, chosen, kind_of
 from tests.runtime.test_plugins import compile_library  # noqa: F401
 from tests.support import models
+from tests.support.projects import planforge
 from tests.support.standin.world import on
 
 ON_8 = ["fp16", "int8", "int8-cache-minmax", "int8-cache", "int8-inputs"]
@@ -230,3 +233,14 @@ def test_a_graph_with_a_plugin_is_raced_and_judged_by_an_fp32_engine(track, comp
     assert (result.exit_status, result.status.accuracy.reference) == (0, "fp32_engine")
     assert [each.latency_ms for each in result.status.candidates] == [2, 4]
     assert all(plan.plugins for each in track.requests if isinstance(each, Race) for plan in each.plans)
+
+
+@on("8.5")
+def test_convert_writes_the_winner_and_lists_the_rest(track):
+    home = track.folder.path
+    flags = ("--precision", "auto", "--images-dir", home / "images", "--runtime", "tensorrt")
+    output = planforge("convert", home / "net.onnx", *flags, "--tune-minutes", 0)
+    record = json.loads((home / "net.json").read_text())
+    assert (output.status, record["engine_sha256"]) == (0, record["candidates"][0]["sha256"])
+    assert [each["verdict"] for each in record["candidates"]] == ["pass", *["skipped"] * 4]
+    assert "int8-cache-minmax" in output.stdout
