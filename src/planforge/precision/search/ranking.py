@@ -8,6 +8,8 @@ from itertools import combinations, pairwise
 Names = tuple[str, ...]
 
 _LONGEST_STRETCH = 12
+_MOST_NEEDED = 2
+"""After so many lifts proved to be needed, no more are questioned."""
 
 
 @dataclass(frozen=True)
@@ -93,15 +95,12 @@ def fewest_to_lift(
     if cheaper := [each for each in options if each.cost <= chosen[-1].cost / 2]:
         instead = [*chosen[:-1], max(cheaper, key=lambda each: each.error)]
         chosen = instead if passes(instead) else chosen
-    # The prefix failed without its last group, so the slack is at most about that group's error.
-    room = chosen[-1].error * 1.5
-    spare = max(2, trials - math.ceil(math.log2(len(ranked))))
-    for group in sorted(chosen[:-1], key=lambda group: -group.cost):
+    # Errors overlap, so a later group may have made an earlier one needless. The dearest are tried first.
+    spare, needed = max(2, trials - math.ceil(math.log2(len(ranked)))), 0
+    for group in sorted(chosen[:-1], key=lambda group: group.error / max(group.cost, 1e-9))[:spare]:
         rest = [other for other in chosen if other is not group]
-        if spare and group.error <= room and added_cost(set(nodes_of(rest)), group) > 0:
-            spare -= 1
-            if passes(rest):
-                chosen, room = rest, room - group.error
+        if needed < _MOST_NEEDED and added_cost(set(nodes_of(rest)), group) > 0:
+            chosen, needed = (rest, needed) if passes(rest) else (chosen, needed + 1)
     return chosen
 
 

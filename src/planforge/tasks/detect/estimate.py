@@ -24,7 +24,7 @@ from planforge.tasks.metric import TaskMetric
 BEFORE_NMS = Thresholds(confidence=0.01, iou=1, max_boxes=3000)
 
 _DROP_PER_MOVE, _SWAP_COST = 4, 1 / 3
-_LEAST_SCORE = 0.05
+LEAST_SCORE = 0.05
 _TELLING_COST = 0.25**3  # of losing one box with a score of 0.25
 # Moves below these count by their size, and those above by their logarithm.
 _SLIGHT_MOVE, _LAYER_MOVE = 1e-5, 1e-3
@@ -84,7 +84,7 @@ def layer_distortion(photos: Sequence[Moves]) -> float:
 
 def _moves(found: Detections, others: Detections) -> tuple[np.ndarray, np.ndarray]:
     """The scores of the likely boxes, and how far each has moved."""
-    likely = found.above(_LEAST_SCORE)
+    likely = found.above(LEAST_SCORE)
     scores, sides = likely.scores.clip(max=1), np.maximum(likely.boxes[:, 2:] - likely.boxes[:, :2], 1)
     rows, columns = np.nonzero(likely.classes[:, None] == others.classes)
     shifts = (others.boxes[columns] - likely.boxes[rows]) / np.tile(sides, 2)[rows]

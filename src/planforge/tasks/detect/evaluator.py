@@ -18,7 +18,7 @@ from planforge.runtime.decoding.readers import BoxReader, DetectionsReader, Func
 from planforge.runtime.samples import Feed
 from planforge.tasks.detect import coco
 from planforge.tasks.detect.coco import MAP_CONFIDENCE, Evaluation, Truth
-from planforge.tasks.detect.estimate import BEFORE_NMS, Moves, estimated_map, layer_distortion
+from planforge.tasks.detect.estimate import BEFORE_NMS, LEAST_SCORE, Moves, estimated_map, layer_distortion
 from planforge.tasks.detect.labels import PairedLabels, read_box_labels
 from planforge.tasks.detect.reader import reader_for
 from planforge.tasks.evaluator import Comparison, Evaluator, TaskSetup
@@ -50,7 +50,9 @@ class Detection(Evaluator[Photo]):
     def __init__(self, setup: TaskSetup) -> None:
         super().__init__(setup)
         self._picture = picture_input(setup.inputs, "detect")
-        self._thresholds = Thresholds(MAP_CONFIDENCE, setup.settings.iou, setup.settings.max_boxes)
+        # Only mAP on labels reads the thousands of unlikely boxes, whose NMS would slow a search.
+        least = MAP_CONFIDENCE if setup.labels else min(LEAST_SCORE, NEAR_MISS * setup.settings.confidence)
+        self._thresholds = Thresholds(least, setup.settings.iou, setup.settings.max_boxes)
         self._reader: BoxReader | None = None
         self._fit: Fit | None = None
         self._own_labels = read_box_labels(setup.labels, setup.samples) if setup.labels else None
