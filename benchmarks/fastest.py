@@ -19,7 +19,7 @@ import numpy as np
 import yaml
 
 from benchmarks.fastest_cases import CASES, write_at_batch
-from planforge.datasets.loader import Loader
+from planforge.datasets.loader import Loader, usable_cores
 from planforge.planning.planner import Planner
 from planforge.planning.status import EngineStatus, engine_statuses
 from planforge.project.loader import load_project
@@ -27,7 +27,6 @@ from planforge.runtime.messages import GpuAccess, Infer, Plan, Race
 from planforge.runtime.progress import SILENT
 from planforge.runtime.samples import read_samples
 from planforge.runtime.worker.lock import gpu_identity, gpu_turn
-from planforge.steps.auto.tune import TuneFacts, TuneStep
 from planforge.steps.convert import ConvertFacts, ConvertStep
 from planforge.steps.run.comparisons import evaluator_for
 from planforge.steps.timing_cache import offer_timing_cache
@@ -37,6 +36,7 @@ from planforge.targets.worker import Worker
 from planforge.tasks.evaluator import Comparison
 
 BUDGET, TOLERANCE, AIM, LEAST_INT8 = 0.005, 0.05, 1.2, 0.7
+MOST_SECONDS = 30  # for the search, on 16 cores
 SCRIPT = Path(__file__).with_name("fastest_peer.py")
 KINDS = ("fp16", "minmax", "entropy")
 
@@ -130,6 +130,7 @@ def targets(
         yield ours["int8"].verdict == "pass", "int8 passes"
         share = ConvertFacts.of(graph).shares.get("int8", 0)
         yield share >= LEAST_INT8, f"{share:.0%} of its multiply-adds are INT8"
+        yield graph.seconds < MOST_SECONDS, f"its search took {graph.seconds:.0f} s on {usable_cores()} cores"
     sound = [f"script {kind}" for kind in KINDS if entries[f"script {kind}"].drop <= BUDGET] or [
         "script fp16"
     ]
@@ -139,6 +140,11 @@ def targets(
     yield gain >= 1 / (1 + tolerance), f"auto is {gain:.2f}x as fast as the best within the budget, {best}"
     if sound == ["script fp16"]:
         yield gain >= AIM, f"the script's INT8 loses more, so the aim is {AIM}x"
+
+
+def show_candidates(auto: EngineStatus) -> None:
+    for each in auto.candidates:
+        print(f"candidate {each.name}: {each.verdict}, {each.latency_ms} ms; {each.reason}", flush=True)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -164,8 +170,7 @@ def main() -> int:
     subprocess.run([sys.executable, "-m", "planforge", "build", "--project", project.path], check=False)
     planner = Planner(project)
     ours = {status.spec.variant: status for status in engine_statuses(planner)}
-    for each in TuneFacts.of(ours["auto"].current[TuneStep]).candidates:
-        print(f"candidate {each.name}: {each.verdict}, {each.latency_ms} ms; {each.reason}", flush=True)
+    show_candidates(ours["auto"])
 
     script, task = Script(given, planner), ours["int8"].accuracy.task
     engines = {f"script {kind}": script.engine(kind) for kind in KINDS}
