@@ -117,12 +117,20 @@ class AssetRun:
 
 
 def asset_op(
-    names: Namespace, name: str, specs: Sequence[dg.AssetSpec], body: Callable[[AssetRun], Sequence[Shown]]
+    names: Namespace,
+    name: str,
+    specs: Sequence[dg.AssetSpec],
+    body: Callable[[AssetRun], Sequence[Shown]],
+    priority: int = 0,
 ) -> dg.AssetsDefinition:
     """The op makes all of its assets, whichever of them a run selects."""
 
     @dg.multi_asset(
-        name=name, specs=specs, can_subset=len(specs) > 1, required_resource_keys=_resources(names)
+        name=name,
+        specs=specs,
+        can_subset=len(specs) > 1,
+        required_resource_keys=_resources(names),
+        op_tags={"dagster/priority": priority},
     )
     def materialise(context: dg.AssetExecutionContext) -> Iterator[dg.MaterializeResult[None]]:
         with _plain_failures():

@@ -52,7 +52,7 @@ def _assets(names: Namespace, parts: AssetKey, asset: Asset, steps: Sequence[Ste
         step = _step(run, kind, slot, run.context.partition_key if slot.target else None)
         return events.of_step(run.planner, step, run.make(step), run.id)
 
-    return asset_op(names, names.name(*parts), specs, materialise)
+    return asset_op(names, names.name(*parts), specs, materialise, asset.priority)
 
 
 def _check(names: Namespace, parts: AssetKey, asset: Asset, steps: Sequence[Step]) -> dg.AssetsDefinition:

@@ -182,6 +182,14 @@ def test_a_retrain_is_compared_with_the_live_winner_on_new_samples(track, tmp_pa
 
 
 @on("8.5")
+def test_a_build_makes_the_other_variants_first_so_that_they_race_however_short_the_time(track):
+    track.net["variants"] = {"best": {"precision": "auto", "tune": {"minutes": 0}}, "int8": {}}
+    track.folder.save()
+    succeeds(track.folder, "build")
+    assert chosen({each.name: each for each in track.folder.statuses()[BEST].candidates}) == "int8"
+
+
+@on("8.5")
 def test_dagster_shows_the_race_and_follows_a_retrain(track):
     track.net["variants"]["best"]["tune"] = {"minutes": 0}
     track.folder.content["watch"] = {"settle": 0}

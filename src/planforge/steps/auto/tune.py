@@ -92,7 +92,11 @@ class TuneStep(VariantStep):
     title = "the race of candidates"
     facts = TuneFacts
     output = "chosen_engine"
-    asset = Asset("The engines that `precision: auto` built, judged and raced, and its choice.", "tensorrt")
+    asset = Asset(
+        "The engines that `precision: auto` built, judged and raced, and its choice.",
+        "tensorrt",
+        priority=-1,  # after the other variants, whose engines then cost it none of its minutes
+    )
 
     @property
     def exists(self) -> bool:

@@ -35,6 +35,8 @@ class Asset:
     """Makes it a check on that step's asset. Its facts must be `CheckFacts`."""
     state: Mapping[str, str] = field(default_factory=dict)
     """Roles of `Manifest.state` that get an asset of their own, with their descriptions."""
+    priority: int = 0
+    """Of the steps that are ready, a run starts with the highest."""
 
 
 class Step(ABC):
