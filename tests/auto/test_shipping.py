@@ -49,6 +49,8 @@ def test_every_candidate_is_in_the_lineage(live):
     assert "net/best/candidates for desktop: chose int8" in printed
     for name in ("fp16", "int8", "int8-cache-minmax"):
         assert all(f"net/best.{name}/{kind} for" in printed for kind in ("graph", "engine", "accuracy"))
+    race = printed.partition("chose int8")[2].partition("went into")[0]
+    assert race.count("net/best.int8/engine for") == 2  # as its parent, and as the parent of its check
 
 
 @on("8.5")
@@ -86,7 +88,8 @@ def test_revoking_a_loser_repeats_the_race_and_spares_the_winner(live):
 def test_a_revoked_winner_that_comes_out_the_same_gives_way(live):
     succeeds(live.folder, "revoke", revoked := digests(live)["int8"])
     assert shipping.verdicts(live.folder) == ["revoked"]
-    assert "was revoked" in live.folder.statuses()[BEST].reasons[0]
+    (reason,) = live.folder.statuses()[BEST].reasons
+    assert reason.startswith(f"the engine ({revoked[:12]}) was revoked")
     result = live.build()
     assert (result.status.state, result.exit_status) == ("fresh", 0)
     assert shipping.release(live.folder).models["net"].sha256 != revoked

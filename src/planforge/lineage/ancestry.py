@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from planforge.sources.files import ORIGINS
 from planforge.steps.core.records import libraries_of
-from planforge.store.manifest import Manifest
+from planforge.store.manifest import CHOSEN_FILE, Manifest
 from planforge.store.store import Store
 
 _FILES = {
@@ -93,7 +93,7 @@ def _dataset_files(listing: dict[str, Any], role: str) -> DatasetFiles:
 
 def title_of(role: str) -> str:
     """What to call the file that a step reads or makes under a role such as `weights:model.data`."""
-    kind, _, name = role.partition(":")
+    kind, _, name = role.removeprefix(CHOSEN_FILE).partition(":")
     return f"{_FILES.get(kind, 'the ' + kind.replace('_', ' '))} {name}".rstrip()
 
 

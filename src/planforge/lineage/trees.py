@@ -110,7 +110,10 @@ class LineageGraph:
         children = [Node.of_file("file", source) for source in self._files(step)]
         try:
             children += [node for role in step.datasets for node in self._dataset(step, role)]
-            children += [self._up(parent, seen) for parent in _by_age(self.ancestry.parents(step).values())]
+            parents = {
+                each.id: each for each in self.ancestry.parents(step).values()
+            }  # candidates share some
+            children += [self._up(parent, seen) for parent in _by_age(parents.values())]
         except DamagedRecordError as error:
             self.problems.add(str(error))
         return Node.of(step, children)

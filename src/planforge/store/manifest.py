@@ -9,6 +9,8 @@ from planforge.store.documents import digest_of
 
 CANDIDATE = "candidate:"
 """Starts the role of a parent that a step chose from its candidates as it ran."""
+CHOSEN_FILE = "chosen_"
+"""Starts the role of an output that a step took over from the candidate that it chose."""
 
 
 def timestamp() -> str:

@@ -38,7 +38,7 @@ from planforge.steps.prepare import PrepareStep
 from planforge.steps.statistics import StatisticsStep
 from planforge.store.documents import digest_of
 from planforge.store.hashes import HashedFile
-from planforge.store.manifest import CANDIDATE, Manifest
+from planforge.store.manifest import CANDIDATE, CHOSEN_FILE, Manifest
 from planforge.store.store import Store
 
 CandidateVerdict = Literal["pass", "fail", "unjudged", "dropped", "skipped"]
@@ -91,7 +91,7 @@ class TuneStep(VariantStep):
     kind = "candidates"
     title = "the race of candidates"
     facts = TuneFacts
-    output = "chosen_engine"
+    output = CHOSEN_FILE + "engine"
     asset = Asset(
         "The engines that `precision: auto` built, judged and raced, and its choice.",
         "tensorrt",

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from planforge.datasets.sources import counted
 from planforge.runtime.errors import InputError, PlanforgeError, TransientError, UnreachableError
 from planforge.runtime.messages import Race, RaceTime
 from planforge.steps.accuracy import AccuracyFacts, verdict_of
@@ -17,7 +18,7 @@ from planforge.steps.convert import ConvertFacts, summary_of
 from planforge.steps.core.context import StepContext, StepResult
 from planforge.steps.core.step import Step, with_ancestors
 from planforge.steps.engine import EngineFacts, graph_id, layers_of
-from planforge.store.manifest import CANDIDATE, Manifest
+from planforge.store.manifest import CANDIDATE, CHOSEN_FILE, Manifest
 
 _MOST_SECONDS_EACH = 1.0
 
@@ -77,7 +78,7 @@ class Tournament:
             engine=engine.id,
         )
         made = graph.outputs | engine.outputs
-        return StepResult(facts, {f"chosen_{role}": self._store.objects.path(made[role]) for role in made})
+        return StepResult(facts, {CHOSEN_FILE + role: self._store.objects.path(made[role]) for role in made})
 
     def _candidates(self) -> Iterator[CandidatePlan]:
         """Each is entered before the next is asked for, so the later ones follow from the results so far."""
@@ -129,7 +130,9 @@ class Tournament:
         best = min(quantized, key=lambda each: (each.verdict != "pass", self._latency(each)))
         costs = summary_of(self._store, self._graph_of(best)).costs
         if nodes := slower_quantized(costs, self._profiled(half), self._profiled(best)):
-            self._context.reporter.log("info", f"{len(nodes)} layers of {best.name} are faster in FP16")
+            self._context.reporter.log(
+                "info", f"FP16 is faster for {counted(len(nodes), 'layers')} of {best.name}"
+            )
             yield from self._refined(best, "guided", keep_fp16=tuple(nodes))
 
     def _at_best_level(self) -> Iterator[CandidatePlan]:
