@@ -30,6 +30,8 @@ _TIE_DB = 0.5
 _SLIGHT_DB = 4.0
 _LEAST_COST, _BOUNDARY_COST = 0.25, 1.0
 """What lifting even the smallest layer costs, and a kernel that converts, in average layers."""
+_FEWEST_FOR_RANGES = 16
+"""On fewer samples, chance moves a task's metric more than one segment's ranges do."""
 _TASK = "Precision trials"
 _RANGE_SECONDS, _RANK_SECONDS, _LIFT_SECONDS = 20, 60, 40
 
@@ -68,8 +70,9 @@ class _Search:
     def __init__(
         self, trials: Trials, source: SourceModel, headroom: float | None, reporter: Reporter
     ) -> None:
-        # Tuning overfits, by 5 dB on a small set, so half of the samples are held out to judge it.
-        self._tuning, self._trials = trials.halves() if tuning.can_tune(source) else (trials, trials)
+        # Tuning overfits, by 5 dB on a small set, so other samples are held out to judge it.
+        parts = trials.split(tuning.ROUNDING_SAMPLES) if tuning.can_tune(source) else (trials, trials)
+        self._tuning, self._trials = parts
         self._reporter = reporter
         self._done = self._total = 0
         self._floats_use: float | None = None
@@ -81,7 +84,8 @@ class _Search:
         self._headroom = usual if headroom is None else headroom
         self._fewest, self._least_to_rank = (8, 32) if trials.evaluator else (1, 16)
         self._few_samples = trials.estimate.samples(0.6, least=max(2, self._fewest), most=32)
-        self._range_trials = min(24, trials.estimate.trials(_RANGE_SECONDS, self._few_samples))
+        is_telling = not trials.evaluator or self._few_samples >= _FEWEST_FOR_RANGES
+        self._range_trials = min(24, trials.estimate.trials(_RANGE_SECONDS, self._few_samples)) * is_telling
 
     def run(self, source: SourceModel, statistics: Statistics | None) -> Converted:
         plan = source.plan()

@@ -27,7 +27,7 @@ _MOST_SAMPLES = 128
 _MOST_READ = 1024
 _SAMPLE_BYTES = 512 << 20
 # A task's errors lie in the few objects of each sample, not in all of its values, so it takes more samples.
-_LEAST_FOR_A_TASK, _TASK_PATIENCE = 64, 2
+_LEAST_FOR_A_TASK, _TASK_PATIENCE, _TASK_BYTES = 96, 2, 1280 << 20
 _ACTIVATIONS = 1 << 30
 _WEIGHTS = 1 << 27
 
@@ -83,7 +83,7 @@ class Trials:
         self._judging = threading.Lock()  # a user's function may not be ready for threads
         self._most_at_once = max(1, min(usable_cores(), _ACTIVATIONS // max(source.costs.activations, 1)))
         wanted = self.estimate.samples(5, least=_LEAST_FOR_A_TASK if evaluator else 8, most=_MOST_SAMPLES)
-        self._cases = self._sampled(source, feeds, wanted, patience * _SAMPLE_BYTES)
+        self._cases = self._sampled(source, feeds, wanted, _TASK_BYTES if evaluator else _SAMPLE_BYTES)
 
     def _sampled(self, source: SourceModel, feeds: Iterable[Feed], wanted: int, room: int) -> list[Case]:
         at_once = min(self._most_at_once, len(feeds)) if isinstance(feeds, Sized) else self._most_at_once
@@ -107,10 +107,15 @@ class Trials:
     def feeds(self) -> list[Feed]:
         return [case.feed for case in self._cases]
 
-    def halves(self) -> tuple["Trials", "Trials"]:
-        """Split into the even and the odd samples. A single sample goes in both halves."""
+    def split(self, enough: int) -> tuple["Trials", "Trials"]:
+        """Every other sample, and the rest. A single sample goes in both parts.
+
+        A task's estimate varies much between samples, so then the first part takes no more than is `enough`.
+        """
+        step = max(2, len(self._cases) // enough) if self.evaluator else 2
         first, second = copy(self), copy(self)
-        first._cases, second._cases = self._cases[::2], self._cases[1::2] or self._cases
+        first._cases = self._cases[::step]
+        second._cases = [case for at, case in enumerate(self._cases) if at % step] or self._cases
         return first, second
 
     def at_once(self, source: SourceModel, samples: int) -> int:

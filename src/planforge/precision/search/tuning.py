@@ -24,7 +24,7 @@ from planforge.runtime.samples import Feed
 
 Reduced = TypeVar("Reduced")
 
-_ROUNDING_SAMPLES = 32
+ROUNDING_SAMPLES = 32
 _WIDENINGS = (1.5, 0.7)
 
 
@@ -46,7 +46,7 @@ def with_rounded_weights(source: SourceModel, feeds: Sequence[Feed]) -> SourceMo
     def sampled(name: str, tensor: np.ndarray, seed: int) -> list[np.ndarray]:
         return [rounder.sampled(tensor, seed) for rounder in readers[name]]
 
-    for name, found in _reduced(source, feeds[:: max(1, len(feeds) // _ROUNDING_SAMPLES)], readers, sampled):
+    for name, found in _reduced(source, feeds[:: max(1, len(feeds) // ROUNDING_SAMPLES)], readers, sampled):
         for rounder, rows in zip(readers[name], found, strict=True):
             rounder.add(rows)
     return replace(source, rounded={name: each.rounded(source.scaling) for name, each in rounders.items()})
