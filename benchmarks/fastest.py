@@ -3,8 +3,9 @@
     python -m benchmarks.fastest CASE MODEL.onnx CALIBRATION VALIDATION WORK --target '{python: PYTHON}'
                                  [--labels VAL.json] [--batch 32] [--timing-cache FILE]
 
-The script runs under the target's `python`, and starts from the same timing cache. Both sides read the same
-pictures, and are scored by the same code. What is in WORK is kept, so an interrupted run goes on.
+The script runs under the target's `python`, and starts from the timings that planforge's builds left.
+Both sides read the same pictures, and are scored by the same code. What is in WORK is kept, so an
+interrupted run goes on.
 """
 
 import argparse
@@ -29,7 +30,7 @@ from planforge.runtime.samples import read_samples
 from planforge.runtime.worker.lock import gpu_identity, gpu_turn
 from planforge.steps.convert import ConvertFacts, ConvertStep
 from planforge.steps.run.comparisons import evaluator_for
-from planforge.steps.timing_cache import offer_timing_cache
+from planforge.steps.timing_cache import cache_objects, offer_timing_cache
 from planforge.store.manifest import Slot
 from planforge.store.store import Store
 from planforge.targets.worker import Worker
@@ -78,7 +79,7 @@ class Script:
 
     def __init__(self, given: argparse.Namespace, planner: Planner) -> None:
         self._given, self._work, self._model = given, given.work, planner.model("net")
-        self._budget = self._model.engine("int8", "bench").budget
+        self._store, self._budget = planner.store, self._model.engine("int8", "bench").budget
         self._worker = Worker("bench", planner.project.targets["bench"])
 
     def engine(self, kind: str) -> Path:
@@ -87,7 +88,8 @@ class Script:
             feeds = Loader(self._model.calibration_data().samples, self._budget.inputs)
             np.save(batches, np.stack([array for feed in feeds for array in feed.values()]))
         if not engine.exists():
-            earlier = [*self._work.glob("script-*.timing"), *filter(None, [self._given.timing_cache])]
+            ours = map(self._store.objects.path, cache_objects(self._store))
+            earlier = [*self._work.glob("script-*.timing"), *filter(Path.exists, ours)]
             timings = max(earlier, key=lambda path: path.stat().st_size, default=self._work / "none")
             python = self._given.target.get("python", sys.executable)
             with gpu_turn(gpu_identity(0), GpuAccess.TIMES_TACTICS, SILENT):
