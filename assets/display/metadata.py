@@ -109,7 +109,8 @@ def origin(store: Store, engine: Manifest) -> Metadata:
 
 
 def _race(store: Store, manifest: Manifest) -> Metadata:
-    return {"candidates": table(plain(TuneFacts.of(manifest).candidates))}
+    internal = dict.fromkeys(("base", "graph", "engine"))  # the last two would pass for the files' digests
+    return {**internal, "candidates": table(plain(TuneFacts.of(manifest).candidates))}
 
 
 def _graph(store: Store, manifest: Manifest) -> Metadata:

@@ -206,6 +206,7 @@ def test_dagster_shows_the_race_and_follows_a_retrain(track):
         listed = rows(ui.page("net/best/candidates", "desktop")["candidates"])
         assert [(each["name"], each["chosen"]) for each in listed[:2]] == [("fp16", True), ("int8", False)]
         assert ui.page("net/best/engine", "desktop")["sha256"] == listed[0]["sha256"]
+        assert "engine" not in ui.page("net/best/candidates", "desktop")
         assert ui.check("net/best/engine", "accuracy", "desktop").passed
         track.folder.write_model(models.classifier(seed=1))
         (request,) = ui.tick("watch")
