@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # Or importing ONNX Runtime makes a device ID and an event queue in the user's cache folder.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "ClassifyResult",
     "DetectResult",

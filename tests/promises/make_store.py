@@ -59,8 +59,14 @@ def classifier(path):
 
 
 def detector(path):
-    """It is scored on labels, and live."""
+    """It takes pixels and gives boxes, was chosen by `precision: auto`, is scored on labels, and is live."""
     project = shipping.shippable(detector_project(path))
+    project.content["models"]["net"] |= {
+        "task": {"type": "detect", "in_engine": True},
+        "inputs": {"images": {"image": {"resize": "letterbox", "in_engine": True}}},
+        "variants": {"best": {"precision": "auto"}},
+    }
+    project.save()
     project.build()
     shipping.ship(project)
 
