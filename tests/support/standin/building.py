@@ -130,9 +130,9 @@ class ITimingCache(Behaviour):
         self.entries = set(entries)
 
     def combine(self, other, ignore_mismatch):
-        if fits := ignore_mismatch or other.header == self.header:
+        if ignore_mismatch or other.header == self.header:
             self.entries |= other.entries
-        return fits
+        return False  # as 8.5 does, either way
 
     def serialize(self):
         return memoryview(b"".join(line + b"\n" for line in (self.header, *sorted(self.entries))))

@@ -15,6 +15,7 @@ class Timings:
         self._config = config
         self._cache: Any = None
         self._first = b""
+        self._attached: list[Any] = []  # the config may still point at one
         with log.muted():
             self.refused = tuple(index for index, path in enumerate(paths) if not self._take(path))
         self.warm = self._cache is not None
@@ -34,11 +35,14 @@ class Timings:
         cache = self._config.create_timing_cache(content) if content else None
         if cache is None or not self._is_whole(cache, content):
             return False
-        if self._cache is not None:
-            return bool(self._cache.combine(cache, False))
-        if self._config.set_timing_cache(cache, False):
+        self._attached.append(cache)
+        if not self._config.set_timing_cache(cache, False):
+            return False
+        if self._cache is None:
             self._cache, self._first = cache, content
-        return self._cache is not None
+        else:
+            self._cache.combine(cache, False)  # TensorRT 8.5 answers False even when it has combined them
+        return True
 
     def _is_whole(self, cache: Any, content: bytes) -> bool:
         """Detect a truncated cache, which TensorRT 8.5 replaces with an empty one and only logs."""
