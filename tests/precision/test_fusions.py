@@ -110,3 +110,15 @@ def test_the_quick_trial_agrees_with_the_whole_simulation(block, quantization):
     whole, quick = (trials.judge(source, floats=floats).margin for floats in (True, False))
     assert quick == pytest.approx(whole, abs=0.5)
     assert whole < 30
+
+
+def test_a_chain_of_pools_is_quantized_once_at_the_scale_of_its_concat():
+    net = Builder()
+    parts = [net.conv(net.input("x", [1, 16, 8, 8]), 16, 16)]
+    for name in ("pool", "again"):
+        parts.append(net.op("MaxPool", parts[-1], kernel_shape=[3, 3], pads=[1] * 4, name=name))
+    net.conv(net.op("Concat", *parts, axis=1), 48, 16, name="merge", out="y")
+    model = specialised(net.model(y=[1, 16, 8, 8]))
+    fused, plain = (convert(model, calibrated(model, placement=each)) for each in ("fused", "inputs"))
+    assert scale_of(fused, "pool") == scale_of(fused, "merge")
+    assert (scale_of(fused, "again"), scale_of(plain, "pool")) == (None, None)

@@ -44,30 +44,39 @@ def place(graph: ir.Graph, plan: PrecisionPlan, recipe: Recipe) -> list[Pair]:
 
 
 def _quantize_between_layers(graph: ir.Graph, plan: PrecisionPlan, readers: Readers) -> None:
+    """Add the pairs that let an op run quantized, where nothing needs its result in floats."""
     nodes = [node for node in graph.all_nodes() if name_of(node) not in plan.kept]
-    carrying: set[ir.Node] = set()
+    selecting: set[ir.Node] = set()
+
+    def is_read_quantized(value: ir.Value) -> bool:
+        users = set(value.consumers()) - selecting
+        return not value.is_graph_output() and users.issubset(readers.get(value, ()))
+
     for node in reversed(nodes):
-        is_wanted = all(
-            not value.is_graph_output()
-            and all(user in carrying or user in readers.get(value, ()) for user in value.consumers())
-            for value in node.outputs
-        )
-        if not is_wanted:
+        if not all(map(is_read_quantized, node.outputs)):
             continue
-        inputs = ops.activations(node)
-        if node.op_type == "Add" and any(node in readers.get(value, ()) for value in inputs):
-            for value in inputs:
-                if node not in readers.get(value, ()) and ops.made_by(value) in ops.ACTIVATIONS | {"Mul"}:
+        if _selects(node):
+            selecting.add(node)
+        elif node.op_type == "Add" and (main := _activated_branch(node, readers)):
+            readers[main].append(node)
+    for node in nodes:
+        if node in selecting and node.op_type in _READ_QUANTIZED:
+            # TensorRT moves a DQ node down through these, so the first of a chain is enough.
+            for value in ops.activations(node):
+                if ops.made_by(value) not in _READ_QUANTIZED:
                     readers[value].append(node)
-        elif _selects(node) and inputs:
-            carrying.add(node)
-    for node in filter(carrying.__contains__, nodes):
-        for value in dict.fromkeys(ops.activations(node)):
-            if node.op_type in _READ_QUANTIZED:
-                readers[value].append(node)
+
+
+def _activated_branch(residual: ir.Node, readers: Readers) -> ir.Value | None:
+    """A sum cannot join a convolution that has its activation, so it must read that branch quantized too."""
+    inputs = ops.activations(residual)
+    floats = [value for value in inputs if residual not in readers.get(value, ())]
+    is_half_done = len(inputs) == 2 and len(floats) == 1
+    return floats[0] if is_half_done and ops.made_by(floats[0]) in ops.ACTIVATIONS | {"Mul"} else None
 
 
 def _selects(node: ir.Node) -> bool:
+    """Whether it only picks among its input's values, which then keep their scale."""
     is_nearest = node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest"
     return is_nearest or node.op_type in ops.COMMUTING
 
