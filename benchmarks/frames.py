@@ -8,12 +8,14 @@ takes a turn. The classifier needs a dynamic batch. The exit status is 1 if a ta
 
 import argparse
 import itertools
+import math
 import statistics
 import sys
 import time
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import cv2
 import numpy as np
@@ -26,6 +28,7 @@ from planforge import Engine, Predictor
 from planforge.datasets.listing import spread
 from planforge.datasets.sources import read_source
 from planforge.runtime.cuda.driver import open_gpu
+from planforge.runtime.inference import arrays
 from planforge.runtime.inference.frames import FrameFeeder
 from planforge.runtime.inference.release import find_model
 
@@ -106,6 +109,11 @@ def detector_findings(built, photos, count):
     return [(f"frame to boxes: {speedup:.2f}x Polygraphy", "at least 3x", speedup >= 3), *checks]
 
 
+def staged_by_the_driver(way):
+    """As a plain script uploads, with no threads to share the copy."""
+    return mock.patch.object(arrays, "SHARED_COPY_BYTES", math.inf)(way)
+
+
 def classifier_times(built, photos, batch, count):
     crops = [cv2.resize(photo, (224, 224)) for photo in photos]
     batches = [np.stack([crops[(first + row) % len(crops)] for row in range(batch)]) for first in (0, 1)]
@@ -125,7 +133,8 @@ def classifier_times(built, photos, batch, count):
             for each in batches
         ]
         ways = {
-            "from floats": one_by_one(plain, floats),
+            "from floats": staged_by_the_driver(one_by_one(plain, floats)),
+            "  copied by threads": one_by_one(plain, floats),
             "  its floor": stack.enter_context(floor(plain, floats[1])),
             "from pixels": one_by_one(folded, pixels),
             "  from pinned buffers": one_by_one(folded, [pin(folded, feed) for feed in pixels]),

@@ -8,11 +8,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import MappingProxyType, SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
 from planforge.runtime.cuda.driver import GpuResources, open_gpu
 from planforge.runtime.errors import InputError, PlanforgeError
+from planforge.runtime.inference import arrays
 from planforge.runtime.inference.engine import Engine
 
 
@@ -63,6 +65,18 @@ def takes_arrays_that_are_not_contiguous(engine):
     feed = query(8)
     feed = {"x": np.asfortranarray(feed["x"])[::2], "ids": feed["ids"][::2].astype(np.uint8)}
     check(feed, engine(feed))
+
+
+def shares_the_copy_of_a_large_input_among_threads(engine):
+    feeds, pinned = [query(7, seed) for seed in range(4)], engine.pinned_inputs({"x": (7, 4)})
+    feeds[1]["x"] = np.asfortranarray(feeds[1]["x"])
+    with mock.patch.multiple(arrays, SHARED_COPY_BYTES=1, _COPIERS=3):
+        for feed, outputs in zip(feeds, engine.stream(feeds)):  # noqa: B905
+            check(feed, outputs)
+            check(feed, engine(feed))
+    libcuda = open_gpu(engine.device).libcuda
+    with open_gpu(engine.device):
+        assert [libcuda.is_pinned(x[1:].ctypes.data) for x in (pinned["x"], feeds[0]["x"])] == [True, False]
 
 
 def reads_pinned_inputs_that_the_caller_fills(engine):
@@ -178,6 +192,7 @@ EXERCISES = [
     returns_arrays_that_later_calls_leave_alone,
     stays_right_while_shapes_and_profiles_change,
     takes_arrays_that_are_not_contiguous,
+    shares_the_copy_of_a_large_input_among_threads,
     reads_pinned_inputs_that_the_caller_fills,
     streams_in_order_from_one_refilled_buffer,
     streams_changing_shapes_beside_other_calls,

@@ -87,12 +87,13 @@ def libcuda(device):
     def instantiate(graph, recording, *options):
         graph[0] = device.add_graph(device.graphs[recording])
 
-    def destroy(graph):
-        device.free(graph, device.graphs)
+    def host_flags(flags, address):
+        assert any(start <= address < start + len(block) for start, block in device.pinned.items())
 
-    out = POINTER(c_void_p)
+    out, destroy = POINTER(c_void_p), lambda graph: device.free(graph, device.graphs)
     library = types.SimpleNamespace(
         cuGetErrorName=exported(name_error, c_int, POINTER(c_char_p)),
+        cuMemHostGetFlags=exported(host_flags, POINTER(ctypes.c_uint), c_void_p),
         cuStreamBeginCapture_v2=exported(begin_capture, c_void_p, c_int),
         cuStreamEndCapture=exported(end_capture, c_void_p, out),
         cuGraphInstantiate_v2=exported(instantiate, out, c_void_p, c_void_p, c_void_p, c_size_t),

@@ -6,7 +6,7 @@ pycuda has no CUDA graphs. Handles are the driver's, so they mix freely with tho
 from __future__ import annotations
 
 import ctypes
-from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_ulonglong, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 from typing import Any, Callable
 
 from planforge.runtime.errors import PlanforgeError
@@ -17,6 +17,7 @@ RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED: other threads may allocate while 
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuGetErrorName": (c_int, POINTER(c_char_p)),
     "cuEventElapsedTime": (POINTER(c_float), c_void_p, c_void_p),
+    "cuMemHostGetFlags": (POINTER(c_uint), c_void_p),
     "cuStreamBeginCapture_v2": (c_void_p, c_int),
     "cuStreamEndCapture": (c_void_p, POINTER(c_void_p)),
     "cuGraphInstantiate_v2": (POINTER(c_void_p), c_void_p, c_void_p, c_char_p, c_size_t),
@@ -71,6 +72,10 @@ class Libcuda:
 
     def destroy_graph(self, graph: int) -> None:
         self._check(self._cu.cuGraphExecDestroy(graph))
+
+    def is_pinned(self, address: int) -> bool:
+        """Whether host memory is page-locked, by whichever library."""
+        return not self._cu.cuMemHostGetFlags(byref(c_uint()), address)
 
     def elapsed(self, start: int, end: int) -> float:
         milliseconds = c_float()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 from collections import abc
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Mapping, Sequence, Union
 
@@ -16,6 +18,8 @@ from planforge.runtime.tensorrt.tensors import show_shape
 
 ALIGNMENT = 256  # what TensorRT asks of every address
 LEGACY_STREAM = 1
+SHARED_COPY_BYTES = 3 << 20  # below this, waking threads takes about as long as they save
+_COPIERS = min(4, os.cpu_count() or 1)
 MAPPINGS = (dict, abc.Mapping)  # dict comes first because isinstance is much slower for an ABC
 
 
@@ -171,6 +175,7 @@ class Buffer:
         self.pointer = self.capacity = 0
         self._pinned: np.ndarray | None = None
         self._view: np.ndarray | None = None
+        self._copiers = ThreadPoolExecutor(_COPIERS, "planforge-copy")  # its threads start at first use
 
     def reserve(self, size: int) -> int:
         """Device memory for `size` bytes. TensorRT wants an address even for an empty tensor."""
@@ -195,16 +200,26 @@ class Buffer:
     def send(self, array: np.ndarray, stream: int) -> int:
         """Queue an upload, and return the device pointer.
 
-        The driver stages an array that is not pinned, and does so faster than a copy into pinned memory.
+        The driver stages an array that is not pinned faster than one thread here could, but not several.
         """
         pointer = self.reserve(array.nbytes)
         if array.size:
-            if not array.flags.c_contiguous:
-                staged = self.on_host(array.shape)
-                staged[...] = array
-                array = staged
+            threads = _COPIERS if array.nbytes >= SHARED_COPY_BYTES else 1
+            is_quicker = threads > 1 and not self._gpu.libcuda.is_pinned(array.ctypes.data)
+            if is_quicker or not array.flags.c_contiguous:
+                array = self._staged(array, threads)
             self._gpu.upload(pointer, array, stream)
         return pointer
+
+    def _staged(self, array: np.ndarray, threads: int) -> np.ndarray:
+        staged = self.on_host(array.shape)
+        whole = (staged.reshape(-1), array.reshape(-1)) if array.flags.c_contiguous else (staged, array)
+        own, *others = zip(*(np.array_split(each, threads) for each in whole))
+        copies = [self._copiers.submit(np.copyto, *part) for part in others]
+        np.copyto(*own)
+        for copy in copies:
+            copy.result()
+        return staged
 
     def fetch(self, array: np.ndarray, stream: int) -> np.ndarray:
         if array.size:
@@ -218,4 +233,5 @@ class Buffer:
 
     def close(self) -> None:
         self._pinned = self._view = None
+        self._copiers.shutdown(wait=False)
         self._free()
