@@ -13,7 +13,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +54,7 @@ def write_project(given: argparse.Namespace) -> Path:
     given.work.mkdir(parents=True, exist_ok=True)
     case, onnx = CASES[given.case], given.work / "model.onnx"
     source = write_at_batch(given.case, given.model, given.batch, onnx)
+    auto = {"precision": "auto", "tune": {"minutes": given.minutes}}
     model = {
         "onnx": onnx,
         "task": case["task"],
@@ -62,7 +63,7 @@ def write_project(given: argparse.Namespace) -> Path:
         "validation": {"dataset": "validation"},
         "accuracy": {"max_task_drop": BUDGET},
         "benchmark": {"seconds": 0.5},
-        "variants": {"int8": {}, "auto": {"precision": "auto", "tune": {"minutes": given.minutes}}},
+        "variants": {"int8": {}} | ({} if "auto" in given.without else {"auto": auto}),
     }
     datasets = {
         "calibration": given.calibration,
@@ -125,23 +126,27 @@ def targets(
     case: str, entries: dict[str, Entry], ours: dict[str, EngineStatus]
 ) -> Iterator[tuple[bool, str]]:
     ms = {name: entry.milliseconds for name, entry in entries.items()}
-    tolerance = max(TOLERANCE, abs(ms["script fp16"] / ms["script fp16, again"] - 1))
+    tolerance = max(TOLERANCE, abs(ms["int8"] / ms["int8, again"] - 1))
     if case == "yolov5n":
-        ratio, graph = ms["int8"] / ms["script minmax"], ours["int8"].current[ConvertStep]
-        yield ratio <= 1 + tolerance, f"int8 takes {ratio:.2f}x the time of the script's min-max INT8"
-        yield ours["int8"].verdict == "pass", "int8 passes"
+        graph = ours["int8"].current[ConvertStep]
         share = ConvertFacts.of(graph).shares.get("int8", 0)
+        yield ours["int8"].verdict == "pass", "int8 passes"
         yield share >= LEAST_INT8, f"{share:.0%} of its multiply-adds are INT8"
         yield graph.seconds < MOST_SECONDS, f"its search took {graph.seconds:.0f} s on {usable_cores()} cores"
-    sound = [f"script {kind}" for kind in KINDS if entries[f"script {kind}"].drop <= BUDGET] or [
-        "script fp16"
-    ]
-    best = min(sound, key=ms.get)
-    gain = ms[best] / ms["auto"]
-    yield ours["auto"].verdict == "pass", "auto passes"
-    yield gain >= 1 / (1 + tolerance), f"auto is {gain:.2f}x as fast as the best within the budget, {best}"
-    if sound == ["script fp16"]:
-        yield gain >= AIM, f"the script's INT8 loses more, so the aim is {AIM}x"
+        if "script minmax" in ms:
+            ratio = ms["int8"] / ms["script minmax"]
+            yield ratio <= 1 + tolerance, f"int8 takes {ratio:.2f}x the time of the script's min-max INT8"
+    sound = [name for name in ms if name.startswith("script") and entries[name].drop <= BUDGET]
+    if "auto" in ms and sound:
+        best = min(sound, key=ms.get)
+        gain = ms[best] / ms["auto"]
+        yield ours["auto"].verdict == "pass", "auto passes"
+        yield (
+            gain >= 1 / (1 + tolerance),
+            f"auto is {gain:.2f}x as fast as the best within the budget, {best}",
+        )
+        if sound == ["script fp16"]:
+            yield gain >= AIM, f"the script's INT8 loses more, so the aim is {AIM}x"
 
 
 def show_candidates(auto: EngineStatus) -> None:
@@ -159,6 +164,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.add_argument(name, type=path)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--minutes", type=float, default=30, help="tune.minutes")
+    parser.add_argument("--without", nargs="*", choices=("auto", *KINDS), default=(), help="slow builds")
     parser.add_argument("--target", type=yaml.safe_load, default={}, help="as in a project file")
     return parser.parse_args()
 
@@ -172,16 +178,17 @@ def main() -> int:
     subprocess.run([sys.executable, "-m", "planforge", "build", "--project", project.path], check=False)
     planner = Planner(project)
     ours = {status.spec.variant: status for status in engine_statuses(planner)}
-    show_candidates(ours["auto"])
+    for status in ours.values():
+        show_candidates(status)
 
     script, task = Script(given, planner), ours["int8"].accuracy.task
-    engines = {f"script {kind}": script.engine(kind) for kind in KINDS}
+    engines = {f"script {kind}": script.engine(kind) for kind in KINDS if kind not in given.without}
     entries = {name: Entry(engine, task.reference - script.score(engine)) for name, engine in engines.items()}
-    entries["script fp16, again"] = Entry(engines["script fp16"], entries["script fp16"].drop)
     for name, status in ours.items():
         entries[name] = Entry(
             planner.store.objects.path(status.engine.outputs["engine"]), status.accuracy.task.drop
         )
+    entries["int8, again"] = replace(entries["int8"])
     race(planner, entries, given.work)
 
     print(f"\n{given.case} at batch {given.batch}: {task.title} {100 * task.reference:.2f} in FP32\n")
@@ -190,7 +197,9 @@ def main() -> int:
         print(f"| {name} | {100 * entry.drop:.2f} | {entry.milliseconds:.3f} | {entry.layers} |")
     results = list(targets(given.case, entries, ours))
     print("", *(f"{'met   ' if met else 'MISSED'}  {what}" for met, what in results), sep="\n")
-    return int(not all(met for met, _ in results))
+    if given.without:
+        print(f"Not judged: what needs {', '.join(given.without)}.")
+    return int(bool(given.without) or not all(met for met, _ in results))
 
 
 if __name__ == "__main__":
