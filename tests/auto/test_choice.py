@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from planforge.runtime.errors import BuildError, TransientError, UnreachableError
+from planforge.runtime.errors import BuildError, CrashError, TransientError, UnreachableError
 from planforge.runtime.messages import Build, Infer, Race
 from tests.auto.conftest import BEST, chosen, kind_of
 from tests.runtime.test_plugins import compile_library  # noqa: F401
@@ -109,6 +109,32 @@ def test_a_candidate_that_does_not_build_is_dropped_with_its_reason(track):
     dropped = {each.name: each.reason for each in result.status.candidates if each.verdict == "dropped"}
     assert dropped == dict.fromkeys(ON_8[2:4], "its build failed: no tactic for /stem/Conv")
     assert (result.exit_status, result.status.state) == (0, "fresh")
+
+
+@on("8.5")
+@pytest.mark.parametrize(("kinds", "winner"), [(["qdq"], "int8-cache-minmax"), (["qdq", "cache"], "fp16")])
+def test_an_engine_that_crashes_only_in_the_race_is_dropped(track, kinds, winner):
+    def factor(engine):
+        if kind_of(engine) in kinds and isinstance(track.requests[-1], Race):
+            raise CrashError("an illegal memory access")
+        return 1
+
+    track.factor = factor
+    candidates = track.candidates()
+    assert (candidates["int8"].verdict, candidates["int8"].latency_ms) == ("dropped", None)
+    assert candidates["int8"].reason == "its race failed: an illegal memory access"
+    assert chosen(candidates) == winner
+
+
+@on("8.5")
+def test_a_race_that_fails_whoever_runs_blames_no_candidate(track):
+    def hazard(request):
+        if isinstance(request, Race):
+            raise CrashError("the driver is gone")
+
+    track.hazard = hazard
+    result = track.build()
+    assert (result.action, result.failure.message) == ("failed", "the driver is gone")
 
 
 @on("8.5")

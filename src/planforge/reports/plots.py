@@ -122,7 +122,7 @@ def accuracy(rows: Sequence[Row]) -> Figure | None:
 
 
 def candidates_of(auto: Slot) -> Plot:
-    """Accuracy against latency for the candidates of one race. Where none was run, there is no plot."""
+    """Accuracy against latency for the candidates of one race. They often coincide, so they are hollow."""
 
     def plot(rows: Sequence[Row]) -> Figure | None:
         judged = [row for row in rows if row.compute_p50_ms and (row.task_metric or row.snr_db is not None)]
@@ -131,7 +131,7 @@ def candidates_of(auto: Slot) -> Plot:
         figure = Figure(layout="constrained")
         axes = figure.add_subplot(title=_label(f"{auto.target}: the candidates of {auto.variant}"))
         looks = (
-            (str(row.variant), {"color": _colour(row), "marker": marker}, [row])
+            (str(row.variant), {"color": _colour(row), "marker": marker, "fillstyle": "none"}, [row])
             for own in grouped(judged, _precision).values()
             for row, marker in zip(own, cycle("o" + _MARKERS))
         )

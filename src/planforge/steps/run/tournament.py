@@ -1,7 +1,7 @@
 """Building, judging and racing the candidates of `precision: auto`."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -88,7 +88,7 @@ class Tournament:
         yield from self._unlifted()
         yield from self._guided()
         yield from planned
-        if not self._passing():
+        if not self._leader():
             yield self._step.fallback
         yield from self._at_best_level()
 
@@ -107,13 +107,11 @@ class Tournament:
             for each in self._passing()
             if each.name == each.candidate.base and each.candidate.graph.config.search and each.lifted
         ]
-        if searched and self._has_gpu:
-            self._race()
-            for entrant in sorted(searched, key=lambda each: self._latency(each) or 0):
-                for candidate in self._refined(entrant, "unlifted", unlifted=True):
-                    trial = Entrant(candidate)
-                    if not self._make(trial, candidate.graph) or trial.lifted < entrant.lifted:
-                        yield candidate
+        for entrant in self._by_speed(searched) if self._has_gpu else ():
+            for candidate in self._refined(entrant, "unlifted", unlifted=True):
+                trial = Entrant(candidate)
+                if not self._make(trial, candidate.graph) or trial.lifted < entrant.lifted:
+                    yield candidate
 
     def _guided(self) -> Iterator[CandidatePlan]:
         """The best INT8 engine, without the stretches of layers that FP16 runs faster."""
@@ -124,10 +122,10 @@ class Tournament:
             if EngineFacts.of(each.results["engine"]).precision == "int8"
             and not each.candidate.refinement.keep_fp16
         ]
-        if not (half and half.is_built and quantized and self._step.model.needs_ranges("int8")):
+        quantized = self._by_speed(quantized) if self._step.model.needs_ranges("int8") else []
+        if not (half and half.is_built and quantized):
             return
-        self._race()
-        best = min(quantized, key=lambda each: (each.verdict != "pass", self._latency(each)))
+        best = min(quantized, key=lambda each: each.verdict != "pass")
         costs = summary_of(self._store, self._graph_of(best)).costs
         if nodes := slower_quantized(costs, self._profiled(half), self._profiled(best)):
             self._context.reporter.log(
@@ -171,11 +169,13 @@ class Tournament:
             is_built = "engine" in entrant.results
             if is_built and isinstance(error, InputError) and not self._built():
                 raise  # about the validation data, which every candidate would meet
-            entrant.verdict, entrant.error = "dropped", error
-            entrant.objection = f"its {'check' if is_built else 'build'} failed: {error}"
-            self._context.reporter.log("warning", f"{entrant.name} is dropped, since {entrant.objection}")
+            self._drop(entrant, "check" if is_built else "build", error)
             return
         self._judge(entrant)
+
+    def _drop(self, entrant: Entrant, stage: str, error: PlanforgeError) -> None:
+        entrant.verdict, entrant.error, entrant.objection = "dropped", error, f"its {stage} failed: {error}"
+        self._context.reporter.log("warning", f"{entrant.name} is dropped, since {entrant.objection}")
 
     def _make(self, entrant: Entrant, last: Step, is_needed: bool = False) -> bool:
         """False if the time ran out first. What is stored takes none."""
@@ -208,7 +208,13 @@ class Tournament:
 
     def _leader(self) -> Entrant | None:
         self._race()
-        return min(self._passing(), key=lambda each: self._latency(each) or 0, default=None)
+        return next(iter(self._by_speed(self._passing())), None)
+
+    def _by_speed(self, entrants: Sequence[Entrant]) -> list[Entrant]:
+        """Those that the race does not drop, the fastest first."""
+        if entrants:
+            self._race()
+        return sorted((each for each in entrants if each.is_built), key=lambda each: self._latency(each) or 0)
 
     def _nearest_miss(self) -> Entrant:
         """Its accuracy check then fails the build, and says by how much."""
@@ -228,13 +234,34 @@ class Tournament:
         engines = {each.sha256: each.name for each in self._built()}
         if not self._has_gpu or engines.keys() <= self._times.keys():
             return
+        times = self._timed(engines.values())
+        if not isinstance(times, PlanforgeError):
+            self._times = dict(zip(engines, times, strict=True))
+            return
+        # An engine that passed its check can still crash in a CUDA graph. Alone, each shows whether it does.
+        alone = {sha256: self._timed([name]) for sha256, name in engines.items()}
+        faults = {sha256: each for sha256, each in alone.items() if isinstance(each, PlanforgeError)}
+        if len(faults) in (0, len(engines)):
+            raise times
+        for entrant in self._built():
+            if entrant.sha256 in faults:
+                self._drop(entrant, "race", faults[entrant.sha256])
+        self._race()
+
+    def _timed(self, names: Iterable[str]) -> tuple[RaceTime, ...] | PlanforgeError:
+        """The candidates' times in one race, or an error that their engines may have caused."""
         config = self._step.config
         plans = tuple(
             replace(config.plan(self._context, f"{CANDIDATE}{name}:engine"), dla_core=config.dla_core)
-            for name in engines.values()
+            for name in names
         )
         request = Race(plans, config.shapes[0], self._samples, min(config.seconds, _MOST_SECONDS_EACH))
-        self._times = dict(zip(engines, self._context.call(request), strict=True))
+        try:
+            return self._context.call(request)
+        except (TransientError, UnreachableError):
+            raise
+        except PlanforgeError as error:
+            return error
 
     @cached_property
     def _samples(self) -> Path | None:
