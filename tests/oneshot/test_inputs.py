@@ -8,9 +8,11 @@ import pytest
 from planforge.calibration.cache import CalibrationCache
 from planforge.steps.accuracy import AccuracyStep
 from planforge.steps.benchmark import BenchmarkStep
+from tests.auto.conftest import track, world  # noqa: F401
 from tests.support import models, oddities
 from tests.support.gpus import gpu_target  # noqa: F401
 from tests.support.projects import Folder, planforge
+from tests.support.standin.world import on
 
 
 @pytest.fixture(autouse=True)
@@ -158,6 +160,21 @@ ODDITIES = {
     "quantized": (oddities.quantized_elsewhere, {}),
     "shape tensor": (oddities.resized_to_input, {"size": {"value": {"min": 8, "opt": 16, "max": 32}}}),
 }
+
+
+@on("8.5", "10.3")
+def test_a_model_with_a_shape_tensor_is_checked_and_timed(track):  # noqa: F811
+    net = models.Builder()
+    net.op(
+        "Add", net.op("ConstantOfShape", net.input("size", [2], models.INT64)), net.input("x", [1]), out="y"
+    )
+    track.folder.write_model(net.model(y=["size_0", "size_1"]))
+    track.net.clear()
+    track.net |= {"onnx": "net.onnx", "inputs": ODDITIES["shape tensor"][1], "benchmark": {"seconds": 0.001}}
+    track.net["variants"] = {"best": {"precision": "fp32"}}
+    result = track.build()
+    assert (result.failure, result.status.verdict, result.status.state) == (None, "pass", "fresh")
+    assert result.status.timing.shapes["size"] == (2,)
 
 
 @pytest.mark.parametrize("name", ODDITIES)

@@ -50,18 +50,39 @@ def test_group_normalisation_is_written_out_before_10_9(bench, world):
     assert ("GroupNormalization" in bench.device.abilities.operators) == (world.release[1] >= 9)
 
 
-def test_a_shape_input_stays_on_the_host_and_sizes_the_output(bench):
+SIZES = {
+    "size": ShapeRange((2,), (2,), (2,), ShapeRange((1, 1), (2, 2), (4, 8))),
+    "x": ShapeRange.of([[1]] * 3),
+}
+
+
+@pytest.fixture
+def sized_by_input(bench):
     net = Builder()
     net.op("Add", net.op("ConstantOfShape", net.input("size", [2], INT64)), net.input("x", [1]), out="y")
-    profile = {
-        "size": ShapeRange((2,), (2,), (2,), ShapeRange((1, 1), (2, 2), (4, 8))),
-        "x": ShapeRange.of([[1]] * 3),
-    }
-    path = bench.build(bench.network(net.model(y=["size_0", "size_1"]), (profile,))).engine
-    with Engine(path) as engine:
-        assert engine.profiles == (profile,)
+    return bench.build(bench.network(net.model(y=["size_0", "size_1"]), (SIZES,))).engine
+
+
+def test_a_shape_input_stays_on_the_host_and_sizes_the_output(sized_by_input):
+    with Engine(sized_by_input) as engine:
         for size in [(2, 3), (4, 8), (2, 3), (2, 3), (2, 3)]:
             assert np.array_equal(engine(size=size, x=np.float32([5]))["y"], np.full(size, 5))
+    samples = [{"size": np.int32([2, 3]), "x": np.float32([5])}]
+    assert benchmark(sized_by_input, samples=samples, seconds=0, warmup_seconds=0)[0].data == "samples"
+
+
+@on("10.3", "10.16", "11.4")
+def test_a_shape_inputs_values_have_a_range(sized_by_input):
+    with Engine(sized_by_input) as engine:
+        assert (engine.profiles, engine.output_shapes()) == ((SIZES,), {"y": (2, 2)})
         with pytest.raises(InputError, match=r"'size' is \[5, 1\], but the engine takes \[1..4, 1..8\]"):
             engine(size=[5, 1], x=np.float32([5]))
-    assert benchmark(path, seconds=0, warmup_seconds=0)[0].iterations
+    assert benchmark(sized_by_input, seconds=0, warmup_seconds=0)[0].data == "generated"
+
+
+@on("8.5", "8.6")
+def test_tensorrt_8_does_not_tell_that_range(sized_by_input):
+    with Engine(sized_by_input) as engine:
+        assert engine.profiles[0]["size"].values is None
+    with pytest.raises(InputError, match=r"'size' decides shapes.*give a benchmark samples"):
+        benchmark(sized_by_input, seconds=0, warmup_seconds=0)

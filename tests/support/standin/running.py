@@ -61,9 +61,12 @@ class ICudaEngine(Behaviour):
         self.get_tensor_location = lambda name: world.enum(
             "TensorLocation", "HOST" if tensors[name].is_shape_tensor else "DEVICE"
         )
-        self.get_tensor_profile_values = self.get_profile_shape_input = lambda index, name: self.profiles[
-            index
-        ][f"values of {name}"]
+        self.get_tensor_profile_values = lambda index, name: self.profiles[index][f"values of {name}"]
+        self.get_profile_shape_input = (
+            lambda index, name: [  # as in 8.x, which takes the rank for the length
+                values[: len(tensors[name].shape)] for values in self.get_tensor_profile_values(index, name)
+            ]
+        )
         self._dla, self.flags, self.level = settings["dla"], set(settings["flags"]), settings["level"]
         weights = {node.output[0] for node in model.graph.node if node.op_type == "DequantizeLinear"}
         self.quantized = {

@@ -78,9 +78,10 @@ def _measure_all(
     with closing(open_executor(request.plan, device)) as executor:
         executor.loaded.specialize_eagerly()
         chosen = queries.shapes_to_time(executor.loaded.profiles, request.shapes, request.batch_sizes)
+        (first, *_), _ = _queries(executor, chosen[0], samples())
         started = time.perf_counter()
         with executor:
-            executor.contexts.for_shapes(tuple(chosen[0].values()))  # on RTX, this compiles the kernels
+            executor.context_for(first)  # on RTX, this compiles the kernels
         load_seconds = executor.loaded.load_seconds + time.perf_counter() - started
         measurements: list[Measurement] = []
         for shapes in chosen:
@@ -127,14 +128,18 @@ def prepare_queries(
     executor: Executor, shapes: dict[str, Shape], samples: Iterable[Feed]
 ) -> tuple[list[list[np.ndarray]], bool]:
     """Pinned queries that have run once, to compile kernels and capture graphs, and whether they are real."""
-    real = queries.from_samples(samples, executor.inputs, shapes)
+    found, are_real = _queries(executor, shapes, samples)
     with executor:
-        pinned = [
-            [_pin(executor, array) for array in query]
-            for query in real or queries.generated(executor.inputs, shapes, executor.loaded.profiles[0])
-        ]
+        pinned = [[_pin(executor, array) for array in query] for query in found]
     run_for(executor, pinned, 0)
-    return pinned, bool(real)
+    return pinned, are_real
+
+
+def _queries(
+    executor: Executor, shapes: dict[str, Shape], samples: Iterable[Feed]
+) -> tuple[list[list[np.ndarray]], bool]:
+    real = queries.from_samples(samples, executor.inputs, shapes)
+    return real or queries.generated(executor.inputs, shapes, executor.loaded.opt_values(0)), bool(real)
 
 
 def _pin(executor: Executor, array: np.ndarray) -> np.ndarray:

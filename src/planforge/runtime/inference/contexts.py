@@ -70,7 +70,8 @@ class ExecutionContext:
             given = "".join(f", {name} = {array.tolist()}" for name, array in values.items())
             raise InputError(
                 f"The engine cannot take {show_shapes(shapes)}{given}:{log.take_errors()}"
-                "Each is in range, so check that the sizes which inputs share are equal."
+                "Each shape is in range, so check that the sizes which inputs share are equal"
+                f"{', and that the values are in range' if values else ''}."
             )
         for spec, shape in zip(self._loaded.outputs, self.output_shapes):
             if shape is None and spec.name not in self._sized_by_data:
@@ -196,7 +197,8 @@ class ContextPool:
             return context
         named = {spec.name: shape for spec, shape in zip(self._loaded.inputs, shapes)}
         profile = choose_profile(self._loaded.profiles, named)
-        values = self._shape_inputs(self._loaded.profiles[profile], named, shapes[len(named) :])
+        given = shapes[len(named) :] or tuple(self._loaded.opt_values(profile).values())
+        values = self._shape_inputs(self._loaded.profiles[profile], named, given)
         context = self._spare(profile) or self._open()
         self._bound = OrderedDict((key, other) for key, other in self._bound.items() if other is not context)
         context.bind(profile, named, values)
@@ -207,11 +209,9 @@ class ContextPool:
         self, profile: Profile, shapes: dict[str, Shape], given: Shapes
     ) -> dict[str, np.ndarray]:
         arrays = {}
-        for place, spec in enumerate(self._loaded.shape_inputs.values()):
+        for spec, elements in zip(self._loaded.shape_inputs.values(), given):
             allowed = profile[spec.name].values
-            assert allowed
-            elements = given[place] if given else allowed.opt
-            if not within(elements, allowed):
+            if allowed and not within(elements, allowed):
                 raise InputError(
                     f"Input {spec.name!r} is {show_shape(elements)}, but the engine takes "
                     f"{show_range(allowed)}."

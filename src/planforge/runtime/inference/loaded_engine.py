@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from planforge.runtime.builder.options import require_dla_core
 from planforge.runtime.cuda.driver import Gpu
 from planforge.runtime.errors import InputError, PlanforgeError
-from planforge.runtime.messages import Fingerprint, Plan, Profile, ShapeRange, TensorSpec
+from planforge.runtime.messages import Fingerprint, Plan, Profile, Shape, ShapeRange, TensorSpec
 from planforge.runtime.tensorrt.compat import TensorRT
 from planforge.runtime.tensorrt.header import PlanHeader, read_header
 from planforge.runtime.tensorrt.plugins import load_plugins
@@ -122,8 +123,21 @@ class LoadedEngine:
         profile = {spec.name: ShapeRange.of(shapes(spec)) for spec in self.inputs}
         for name in (spec.name for spec in self.shape_inputs.values()):
             values = ShapeRange.of(self.trt.shape_input_range(self.engine, index, name))
-            profile[name] = replace(profile[name], values=values)
+            if len(values.opt) == math.prod(profile[name].opt):  # 8.x gives only the first element's range
+                profile[name] = replace(profile[name], values=values)
         return profile
+
+    def opt_values(self, profile: int) -> dict[str, Shape]:
+        """For each shape tensor, the values that a profile was tuned for."""
+        found = {}
+        for name in (spec.name for spec in self.shape_inputs.values()):
+            if not (allowed := self.profiles[profile][name].values):
+                raise InputError(
+                    f"Input {name!r} decides shapes, and {self.trt} does not tell which values it takes. "
+                    "Call the engine with some, or give a benchmark samples that hold them."
+                )
+            found[name] = allowed.opt
+        return found
 
     def create_context(self) -> Any:
         context = self.trt.create_context(self.engine, self._config)

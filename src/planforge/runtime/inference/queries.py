@@ -69,14 +69,14 @@ def _stack(arrays: list[np.ndarray], shape: Shape) -> np.ndarray:
     return repeat_to(np.concatenate([repeat_to(array, (len(array), *shape[1:])) for array in arrays]), shape)
 
 
-def generated(inputs: IoTensors, shapes: dict[str, Shape], profile: Profile) -> list[list[Any]]:
+def generated(inputs: IoTensors, shapes: dict[str, Shape], given: Mapping[str, Shape]) -> list[list[Any]]:
     """One query of random data: floats from 0 to 1, and integers 0 or 1, valid as any index or mask."""
     random = np.random.default_rng(0)
 
     def values(name: str, dtype: np.dtype) -> np.ndarray:
-        shape, allowed = shapes[name], profile[name].values
-        if allowed:
-            return np.reshape(allowed.opt, shape)
+        shape = shapes[name]
+        if name in given:
+            return np.reshape(given[name], shape)
         return random.integers(0, 2, shape) if dtype.kind in "biu" else random.random(shape)
 
     return [[np.asarray(values(name, dtype), dtype) for name, dtype in zip(inputs.names, inputs.dtypes)]]
