@@ -32,7 +32,8 @@ def unpack(name, folder, project="project"):
 
 def on_the_device_that_built(project, release, monkeypatch):
     (engine,) = project.run("audit", release, "--json").json["files"]
-    device = Device(Fingerprint(**engine["lineage"]["device"]), Abilities(False, True, (), 22), "3.11")
+    abilities = Abilities(False, True, ("fp32", "fp16", "int8"), 22)
+    device = Device(Fingerprint(**engine["lineage"]["device"]), abilities, "3.11")
     monkeypatch.setattr(Devices, "last_known", lambda *_: KnownDevice(device, datetime.now(UTC)))
     return engine
 
