@@ -51,7 +51,7 @@ def test_the_tutorial(tmp_path, monkeypatch):
 
     edit("Bring INT8 within the budget", "text", "models", "yolox_nano", "variants")
     status, _ = follow("Bring INT8 within the budget")
-    assert "accuracy.headroom_db changed from unset to 6.0" in status
+    assert "accuracy.headroom_db changed from unset to 5.0" in status
     assert (status.count("desktop fresh"), status.count("desktop stale")) == (2, 1)
 
     edit("Replace the live engine, and go back", "yaml")
