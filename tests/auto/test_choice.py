@@ -111,15 +111,22 @@ def test_a_candidate_that_does_not_build_is_dropped_with_its_reason(track):
     assert (result.exit_status, result.status.state) == (0, "fresh")
 
 
-@on("8.5")
-@pytest.mark.parametrize(("kinds", "winner"), [(["qdq"], "int8-cache-minmax"), (["qdq", "cache"], "fp16")])
-def test_an_engine_that_crashes_only_in_the_race_is_dropped(track, kinds, winner):
+def crash_in_races(track, *kinds):
     def factor(engine):
         if kind_of(engine) in kinds and isinstance(track.requests[-1], Race):
             raise CrashError("an illegal memory access")
         return 1
 
     track.factor = factor
+
+
+@on("8.5")
+@pytest.mark.parametrize(
+    ("kinds", "winner"),
+    [(["qdq"], "int8-cache-minmax"), (["qdq", "cache"], "fp16"), (["qdq", "cache", "fp16"], "fp32")],
+)
+def test_an_engine_that_crashes_only_in_the_race_is_dropped(track, kinds, winner):
+    crash_in_races(track, *kinds)
     candidates = track.candidates()
     assert (candidates["int8"].verdict, candidates["int8"].latency_ms) == ("dropped", None)
     assert candidates["int8"].reason == "its race failed: an illegal memory access"
@@ -127,7 +134,15 @@ def test_an_engine_that_crashes_only_in_the_race_is_dropped(track, kinds, winner
 
 
 @on("8.5")
-def test_a_race_that_fails_whoever_runs_blames_no_candidate(track):
+def test_fp16_is_built_however_late_if_the_last_winner_crashes_in_the_race(track):
+    assert chosen(track.candidates()) == "int8"
+    track.folder.write_model(models.classifier(seed=1))
+    crash_in_races(track, "qdq")
+    assert chosen(track.candidates(tune={"minutes": 0})) == "fp16"
+
+
+@on("8.5")
+def test_a_race_that_fails_whoever_runs_fails_the_build(track):
     def hazard(request):
         if isinstance(request, Race):
             raise CrashError("the driver is gone")

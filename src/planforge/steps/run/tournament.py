@@ -152,9 +152,8 @@ class Tournament:
             yield own.refined(f"{name}-2" if name in self._entrants else name, refinement)
 
     def _enter(self, candidate: CandidatePlan) -> None:
-        is_needed = not self._passing() and (
-            not self._entrants or candidate.name == FP16 or candidate is self._step.fallback
-        )
+        is_safe_choice = candidate.name == FP16 or candidate is self._step.fallback
+        is_needed = not self._entrants or (is_safe_choice and not self._leader())
         entrant = self._entrants[candidate.name] = Entrant(candidate)
         try:
             candidate.check.planned()
@@ -241,7 +240,7 @@ class Tournament:
         # An engine that passed its check can still crash in a CUDA graph. Alone, each shows whether it does.
         alone = {sha256: self._timed([name]) for sha256, name in engines.items()}
         faults = {sha256: each for sha256, each in alone.items() if isinstance(each, PlanforgeError)}
-        if len(faults) in (0, len(engines)):
+        if not faults:
             raise times
         for entrant in self._built():
             if entrant.sha256 in faults:
