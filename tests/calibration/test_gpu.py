@@ -13,7 +13,7 @@ from planforge.datasets.generated import generate
 from planforge.runtime.builder.histogram import Histogram
 from planforge.runtime.builder.observe import build_observer
 from planforge.runtime.errors import InputError
-from planforge.runtime.messages import Abilities, Job
+from planforge.runtime.messages import Abilities, Job, ShapeRange
 from planforge.runtime.samples import read_samples
 from planforge.runtime.tensorrt.toolkit import open_toolkit
 from planforge.targets.worker import CancelledError
@@ -129,6 +129,18 @@ def test_a_tensor_whose_size_depends_on_the_data_is_measured(gpu_for):
     feeds = [{"x": np.arange(8, dtype=np.float32) - below} for below in (9, 4, -1)]
     found = collect(ir.from_proto(net.model(y=[1, "count"])), feeds, gpu=gpu).histograms["y"]
     assert (found.amax, found.counts.sum()) == (7, 0 + 3 + 8)
+
+
+def test_a_tensor_that_a_shape_tensor_sizes_is_measured(gpu_for):
+    sizes = ShapeRange((2,), (2,), (2,), ShapeRange((1, 1), (2, 2), (4, 8)))
+    gpu = gpu_for([replace(fixed((2,), "size"), dtype="int64", range=sizes), fixed((1,), "x")])
+    net = models.Builder()
+    filled = net.op("ConstantOfShape", net.input("size", [2], models.INT64), out="filled")
+    net.op("Add", filled, net.input("x", [1]), out="y")
+    model = net.model(y=["size_0", "size_1"], filled=["size_0", "size_1"])
+    feeds = [{"size": np.array(size), "x": np.float32([5])} for size in ([3, 5], [4, 8])]
+    found = collect(ir.from_proto(model), feeds, gpu=gpu).histograms["y"]
+    assert (found.amax, found.counts.sum()) == (5, 15 + 32)
 
 
 def test_the_ptx_is_old_enough_for_jetpack_5():

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from planforge.calibration.cache import CalibrationCache
@@ -175,6 +176,13 @@ def test_a_model_with_a_shape_tensor_is_checked_and_timed(track):  # noqa: F811
     result = track.build()
     assert (result.failure, result.status.verdict, result.status.state) == (None, "pass", "fresh")
     assert result.status.timing.shapes["size"] == (2,)
+
+    store, engine = track.folder.planner().store, Path("net.engine")
+    store.objects.copy_out(result.status.engine.outputs["engine"], engine)
+    Path("samples").mkdir()
+    np.savez("samples/one.npz", size=[9, 30], x=np.float32([5]))
+    timed = planforge("bench", engine, "--samples", "samples", "--seconds", 0, "--json")
+    assert timed.json["measurements"][0]["data"] == "samples"
 
 
 @pytest.mark.parametrize("name", ODDITIES)

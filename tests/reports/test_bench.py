@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from planforge.runtime.messages import Benchmark
+from planforge.runtime.messages import Benchmark, ReadProfiles, ShapeRange
 from planforge.runtime.samples import read_samples
 from planforge.targets.worker import Worker
 from tests.reports.timings import measurement
@@ -21,6 +21,8 @@ def asked(monkeypatch):
     calls = []
 
     def ask(worker, request):
+        if isinstance(request, ReadProfiles):
+            return ({"images": ShapeRange.of([[4, 3, 32, 32]] * 3)},)
         feeds = list(read_samples(request.samples)) if request.samples else []
         calls.append((worker.connection, request, feeds))
         return (measurement(0.5, batch=4, unstable=True),)

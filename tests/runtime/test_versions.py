@@ -67,6 +67,9 @@ def test_a_shape_input_stays_on_the_host_and_sizes_the_output(sized_by_input):
     with Engine(sized_by_input) as engine:
         for size in [(2, 3), (4, 8), (2, 3), (2, 3), (2, 3)]:
             assert np.array_equal(engine(size=size, x=np.float32([5]))["y"], np.full(size, 5))
+        assert engine.output_shapes(values={"size": [3, 5]}) == {"y": (3, 5)}
+        with pytest.raises(InputError, match="lacks size"):
+            engine.output_shapes(values={"x": [5]})
     samples = [{"size": np.int32([2, 3]), "x": np.float32([5])}]
     assert benchmark(sized_by_input, samples=samples, seconds=0, warmup_seconds=0)[0].data == "samples"
 
@@ -84,5 +87,5 @@ def test_a_shape_inputs_values_have_a_range(sized_by_input):
 def test_tensorrt_8_does_not_tell_that_range(sized_by_input):
     with Engine(sized_by_input) as engine:
         assert engine.profiles[0]["size"].values is None
-    with pytest.raises(InputError, match=r"'size' decides shapes.*give a benchmark samples"):
+    with pytest.raises(InputError, match=r"'size' decides shapes.*a benchmark samples"):
         benchmark(sized_by_input, seconds=0, warmup_seconds=0)

@@ -14,7 +14,8 @@ from planforge.datasets.listing import ONLY_FILE, list_samples
 from planforge.datasets.loader import Loader
 from planforge.datasets.settings import DatasetSettings
 from planforge.runtime.errors import InputError
-from planforge.runtime.messages import Benchmark, Measurement, Plan, Shape, ShapeRange
+from planforge.runtime.inference.queries import shapes_to_time
+from planforge.runtime.messages import Benchmark, Measurement, Plan, ReadProfiles, Shape, ShapeRange
 from planforge.runtime.progress import SILENT, Reporter
 from planforge.runtime.samples import write_samples
 from planforge.runtime.tensorrt.header import read_header
@@ -33,8 +34,7 @@ def bench(
         return worker.ask(request)
     settings = DatasetSettings(path=dataset.absolute(), samples=_SAMPLES)
     samples = list_samples(str(dataset), settings)
-    # Only a loaded engine knows its inputs, and the briefest of benchmarks names them.
-    shapes = worker.ask(replace(request, seconds=0, warmup_seconds=0))[0].shapes
+    shapes, *_ = shapes_to_time(worker.ask(ReadProfiles(request.plan)), request.shapes, request.batch_sizes)
     with tempfile.TemporaryDirectory(prefix="planforge-") as folder:
         packed = Path(folder) / "samples"
         if samples[0].format is not PICTURES:

@@ -351,6 +351,15 @@ class Benchmark(Request[Tuple[Measurement, ...]]):
 
 
 @dataclass(frozen=True)
+class ReadProfiles(Request[Tuple[Profile, ...]]):
+    """Load an engine that is to be timed, to learn its inputs."""
+
+    plan: Plan
+    gpu_access = GpuAccess.SHARED
+    handler = "inference.benchmark:read_profiles"
+
+
+@dataclass(frozen=True)
 class RaceTime:
     milliseconds: float  # of compute
     layers: dict[str, float]  # milliseconds under the profiler

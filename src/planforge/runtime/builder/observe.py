@@ -112,7 +112,7 @@ class _Observer:
         return histograms
 
     def _run(self, feed: Feed) -> dict[str, _OnDevice]:
-        shapes = self._engine.output_shapes({name: array.shape for name, array in feed.items()})
+        shapes = self._engine.output_shapes({name: array.shape for name, array in feed.items()}, feed)
         tensors = {
             name: _OnDevice(self._buffers[name].on_device(shape), shape, self._dtypes[name])
             for name, shape in shapes.items()

@@ -19,7 +19,16 @@ from planforge.runtime.inference import queries
 from planforge.runtime.inference.arrays import pinned_array
 from planforge.runtime.inference.engine import Engine, locate, open_executor
 from planforge.runtime.inference.executor import Executor, QuerySlot
-from planforge.runtime.messages import Benchmark, Latency, Measurement, Plan, Plugin, Shape
+from planforge.runtime.messages import (
+    Benchmark,
+    Latency,
+    Measurement,
+    Plan,
+    Plugin,
+    Profile,
+    ReadProfiles,
+    Shape,
+)
 from planforge.runtime.progress import SILENT, Reporter
 from planforge.runtime.samples import Feed, read_samples
 from planforge.runtime.tensorrt.tensors import show_shapes
@@ -60,6 +69,12 @@ def measure(request: Benchmark, toolkit: Toolkit) -> tuple[Measurement, ...]:
     toolkit.require_gpu("time an engine")
     job, path = toolkit.job, request.samples
     return _measure_all(request, lambda: read_samples(path) if path else (), job.device, job.reporter)
+
+
+def read_profiles(request: ReadProfiles, toolkit: Toolkit) -> tuple[Profile, ...]:
+    toolkit.require_gpu("time an engine")
+    with closing(open_executor(request.plan, toolkit.job.device)) as executor:
+        return executor.loaded.profiles
 
 
 def summarise(milliseconds: Sequence[float] | np.ndarray) -> Latency:

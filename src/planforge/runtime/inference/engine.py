@@ -118,11 +118,20 @@ class Engine:
                 for name, dtype in zip(executor.inputs.names, executor.inputs.dtypes)
             }
 
-    def output_shapes(self, shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, Shape | None]:
-        """The outputs' shapes for inputs of these shapes. None where a size depends on the data."""
+    def output_shapes(
+        self, shapes: Mapping[str, Sequence[int]] | None = None, values: Mapping[str, Any] | None = None
+    ) -> dict[str, Shape | None]:
+        """The outputs' shapes for inputs of these shapes. None where a size depends on the data.
+
+        `values` has those of every shape tensor. Without it, each gets its profile's best.
+        """
+        deciding = [spec.name for spec in self._executor.loaded.shape_inputs.values()]
+        if values and (lacking := [name for name in deciding if name not in values]):
+            raise InputError(f"`values` lacks {', '.join(lacking)}. Give those of every shape tensor.")
+        given = [tuple(np.ravel(values[name]).tolist()) for name in deciding] if values else []
         with self._executor:
             chosen = complete_shapes(self.profiles, shapes or {})
-            context = self._executor.contexts.for_shapes(tuple(chosen.values()))
+            context = self._executor.contexts.for_shapes((*chosen.values(), *given))
             return dict(zip(self._output_names, context.output_shapes))
 
     def close(self) -> None:

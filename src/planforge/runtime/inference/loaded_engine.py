@@ -134,7 +134,7 @@ class LoadedEngine:
             if not (allowed := self.profiles[profile][name].values):
                 raise InputError(
                     f"Input {name!r} decides shapes, and {self.trt} does not tell which values it takes. "
-                    "Call the engine with some, or give a benchmark samples that hold them."
+                    "Give `output_shapes` its `values`, or a benchmark samples that hold them."
                 )
             found[name] = allowed.opt
         return found
