@@ -13,6 +13,7 @@ from planforge.remote import files
 from planforge.remote.sync import RemoteError
 from planforge.store.blobs import is_digest
 from tests.remote import pusher
+from tests.remote.places import S3Place
 from tests.remote.team import (
     ENGINE,
     engine_of,
@@ -34,7 +35,8 @@ from tests.support.shipping import release, retrain, ship
 def assert_whole(place):
     for name, data in place.contents().items():
         if name.startswith(("objects", "records", "journals")) and is_digest(digest := name.split("/")[-1]):
-            assert hashlib.sha256(data).hexdigest() == digest
+            is_unfinished = isinstance(place, S3Place) and not data  # as SeaweedFS may leave it
+            assert is_unfinished or hashlib.sha256(data).hexdigest() == digest
 
 
 def test_two_machines_push_at_once(team, place):
@@ -80,6 +82,20 @@ def test_a_killed_push_harms_nobody_and_the_next_one_finishes(team, place):
     assert (revoked(witness), witness.build()[ENGINE].action) == ("a", "reused")
     assert (made_by(witness, team.first), len(ledger.entries)) == (set(), len(ledger_of(team.first).entries))
     succeeds(team.first, "verify")
+
+
+def test_the_empty_files_of_killed_uploads_stop_nobody(team, place):
+    with unshared(team.first):
+        ship(team.first)
+    engine = f"objects/{engine_of(team.first).outputs['engine']}"
+    for name in ("remote.json", engine, f"journals/revocations/{'b' * 64}", f"journals/ledger/{'c' * 64}"):
+        place.write(name, b"")
+    revoke(team.first, "a")
+    succeeds(team.first, "push")
+    succeeds(second := team.checkout(), "pull")
+    assert (revoked(second), second.build()[ENGINE].action) == ("a", "reused")
+    assert place.read("remote.json")
+    assert place.read(engine)
 
 
 @pytest.mark.parametrize("trouble", ["down", "read_only"])

@@ -43,7 +43,7 @@ class Fetcher:
     def journal(self, name: str) -> None:
         """Fetch the segments that the store lacks. One that is unsound raises, once the others are in."""
         journals, folder = Journals(self._store.root, name), f"{JOURNALS}/{name}"
-        listed = filter(is_digest, self.files.listing(folder))
+        listed = filter(is_digest, self.files.finished(folder))
         wanted = [digest for digest in listed if journals.segments.whole(digest) is None]
         found = self._checked(folder, wanted)
         sound = {digest: segment for digest, data in found.items() if (segment := _segment(name, data))}

@@ -1,4 +1,7 @@
-"""The remote's files, through fsspec. Each appears whole or not at all, and a dead server is given up."""
+"""The remote's files, through fsspec. Each appears whole or not at all, and a dead server is given up.
+
+SeaweedFS may also keep an empty file of a killed upload. Readers must take that as no file.
+"""
 
 import json
 import secrets
@@ -50,7 +53,7 @@ class RemoteFiles:
         self._is_local = bool(getattr(self._files, "local_file", False))
         self._is_web = bool(self._files.async_impl)
         """Buckets and HTTP. Others, such as FTP, have one connection, which threads cannot share."""
-        marker = self._promptly(partial(self._read, _MARKER), PATIENCE_SECONDS)
+        marker = self._promptly(partial(self._read, _MARKER), PATIENCE_SECONDS) or None
         self.is_new = marker is None
         """Whether nothing has been pushed there yet."""
         if marker is None:
@@ -72,6 +75,12 @@ class RemoteFiles:
     def listing(self, folder: str) -> dict[str, int]:
         """The sizes of the files under a folder, by their names within it. Those names may be anything."""
         return self._each([partial(self._list, folder)])[0]
+
+    def finished(self, folder: str) -> list[str]:
+        """`listing` without the empty files. It reads those to be sure, since 0 may mean unknown."""
+        sizes = self.listing(folder)
+        found = self.read([f"{folder}/{name}" for name, size in sizes.items() if size == 0])
+        return [name for name in sizes if found.get(f"{folder}/{name}") != b""]
 
     def read(self, names: Collection[str]) -> dict[str, bytes | None]:
         """None for a file that is not there."""
