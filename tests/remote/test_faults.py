@@ -32,11 +32,10 @@ from tests.support.projects import snapshot
 from tests.support.shipping import release, retrain, ship
 
 
-def assert_whole(place):
+def assert_whole(place, may_be_empty=False):
     for name, data in place.contents().items():
         if name.startswith(("objects", "records", "journals")) and is_digest(digest := name.split("/")[-1]):
-            is_unfinished = isinstance(place, S3Place) and not data  # as SeaweedFS may leave it
-            assert is_unfinished or hashlib.sha256(data).hexdigest() == digest
+            assert (may_be_empty and not data) or hashlib.sha256(data).hexdigest() == digest
 
 
 def test_two_machines_push_at_once(team, place):
@@ -70,7 +69,7 @@ def test_a_killed_push_harms_nobody_and_the_next_one_finishes(team, place):
     for attempt in range(40):  # each gets a few files further
         process = pusher.start(team.first, killed_at=1 + 2 * attempt)
         process.communicate()
-        assert_whole(place)
+        assert_whole(place, may_be_empty=isinstance(place, S3Place))  # as SeaweedFS may leave a killed upload
         witness = team.checkout(f"witness{attempt}")
         succeeds(witness, "pull")
         succeeds(witness, "verify")
