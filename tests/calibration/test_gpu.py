@@ -19,7 +19,7 @@ from planforge.runtime.tensorrt.toolkit import open_toolkit
 from planforge.targets.worker import CancelledError
 from tests.calibration.test_collect import PICTURES, TOKENS, Recorder
 from tests.datasets.helpers import fixed, loader, ranged
-from tests.support import models
+from tests.support import models, oddities
 
 STEREO = [fixed((1, 3, 32, 32), name) for name in ("left", "right")]
 ABILITIES = Abilities(weak_typing=False, strong_typing=True, precisions=("fp32",), max_opset=17)
@@ -134,10 +134,7 @@ def test_a_tensor_whose_size_depends_on_the_data_is_measured(gpu_for):
 def test_a_tensor_that_a_shape_tensor_sizes_is_measured(gpu_for):
     sizes = ShapeRange((2,), (2,), (2,), ShapeRange((1, 1), (2, 2), (4, 8)))
     gpu = gpu_for([replace(fixed((2,), "size"), dtype="int64", range=sizes), fixed((1,), "x")])
-    net = models.Builder()
-    filled = net.op("ConstantOfShape", net.input("size", [2], models.INT64), out="filled")
-    net.op("Add", filled, net.input("x", [1]), out="y")
-    model = net.model(y=["size_0", "size_1"], filled=["size_0", "size_1"])
+    model = oddities.filled_to_input(["y", "zeros"])
     feeds = [{"size": np.array(size), "x": np.float32([5])} for size in ([3, 5], [4, 8])]
     found = collect(ir.from_proto(model), feeds, gpu=gpu).histograms["y"]
     assert (found.amax, found.counts.sum()) == (5, 15 + 32)

@@ -165,11 +165,7 @@ ODDITIES = {
 
 @on("8.5", "10.3")
 def test_a_model_with_a_shape_tensor_is_checked_and_timed(track):  # noqa: F811
-    net = models.Builder()
-    net.op(
-        "Add", net.op("ConstantOfShape", net.input("size", [2], models.INT64)), net.input("x", [1]), out="y"
-    )
-    track.folder.write_model(net.model(y=["size_0", "size_1"]))
+    track.folder.write_model(oddities.filled_to_input())
     track.net.clear()
     track.net |= {"onnx": "net.onnx", "inputs": ODDITIES["shape tensor"][1], "benchmark": {"seconds": 0.001}}
     track.net["variants"] = {"best": {"precision": "fp32"}}

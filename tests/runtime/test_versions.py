@@ -10,7 +10,7 @@ import pytest
 from planforge import Engine, InputError, benchmark
 from planforge.runtime.messages import CustomOp, ShapeRange
 from planforge.runtime.tensorrt import compat
-from tests.support.models import INT64, Builder
+from tests.support.oddities import filled_to_input
 from tests.support.standin.world import creator, on
 
 OLD_DRIVER = r"""
@@ -58,9 +58,7 @@ SIZES = {
 
 @pytest.fixture
 def sized_by_input(bench):
-    net = Builder()
-    net.op("Add", net.op("ConstantOfShape", net.input("size", [2], INT64)), net.input("x", [1]), out="y")
-    return bench.build(bench.network(net.model(y=["size_0", "size_1"]), (SIZES,))).engine
+    return bench.build(bench.network(filled_to_input(), (SIZES,))).engine
 
 
 def test_a_shape_input_stays_on_the_host_and_sizes_the_output(sized_by_input):

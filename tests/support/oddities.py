@@ -71,6 +71,14 @@ def resized_to_input():
     return net.model(mask=[1, 1, "height", "width"])
 
 
+def filled_to_input(outputs=("y",)):
+    """`zeros` has the shape that `size` gives, and `y` is that plus `x`. The stand-ins can run it."""
+    net = Builder()
+    zeros = net.op("ConstantOfShape", net.input("size", [2], INT64), out="zeros")
+    net.op("Add", zeros, net.input("x", [1]), out="y")
+    return net.model(**{name: ["size_0", "size_1"] for name in outputs})
+
+
 def picture_and_size():
     net = Builder()
     boxes = net.op(

@@ -207,7 +207,7 @@ class Tournament:
 
     def _leader(self) -> Entrant | None:
         self._race()
-        return next(iter(self._by_speed(self._passing())), None)
+        return min(self._passing(), key=lambda each: self._latency(each) or 0, default=None)
 
     def _by_speed(self, entrants: Sequence[Entrant]) -> list[Entrant]:
         """Those that the race does not drop, the fastest first."""
