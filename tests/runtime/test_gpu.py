@@ -112,7 +112,7 @@ def test_timing_caches_are_combined(real):
     assert (built.warm, built.refused_caches) == (True, ())
     combined, *parts = (each.timing_cache.stat().st_size for each in (built, own, other))
     assert combined > max(parts)
-    again = real.build(network, timing_cache=built.timing_cache)
+    again = real.build(network, timing_cache=built.timing_cache)  # it keeps the other network's timings too
     assert again.timing_cache.read_bytes() == built.timing_cache.read_bytes()
     assert any(layer.reads_input for layer in built.layers), built.layers
 

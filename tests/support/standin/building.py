@@ -171,6 +171,9 @@ class IBuilderConfig(Behaviour):
     def set_timing_cache(self, cache, ignore_mismatch):
         if cache.header != self._world.timings and not ignore_mismatch:
             return bool(self._world.fail("Timing cache header mismatch"))
+        if self.timings:  # 8.5 clears the cache that it has, then combines
+            self.timings.entries.clear()
+            return self.timings.combine(cache, ignore_mismatch)
         self.timings = cache
         return True
 

@@ -50,7 +50,7 @@ def _write_plan(request: Build, toolkit: Toolkit) -> tuple[Built, set[str]]:
     trt, out = toolkit.trt, toolkit.job.out
     parsed = parse(toolkit, request.network, request.options, request.typing.strong)
     apply_typing(parsed, request.typing, request.options)
-    timings = None if trt.is_rtx else Timings(parsed.config, request.timing_caches, trt.log)
+    timings = None if trt.is_rtx else Timings(parsed.builder, parsed.config, request.timing_caches, trt.log)
     built = Built(out / "model.engine", None, False, 0.0, parsed.inputs, parsed.outputs)
     built.engine.write_bytes(_run_builder(parsed, request))
     if timings:

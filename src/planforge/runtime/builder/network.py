@@ -20,7 +20,7 @@ _REMEDIES = {
     ),
     ("cublas", "libcudnn", "cudnn ("): (
         "Install cuBLAS and cuDNN, or try `tactic_sources: [-cublas, -cublas_lt, -cudnn]`. "
-        "Transformers on TensorRT 8 need cuBLAS either way."
+        "Transformers and recurrent layers on TensorRT 8 need cuBLAS either way."
     ),
     ("dla",): "Not every layer runs on the DLA. Set `gpu_fallback: true`, or build for the GPU.",
     ("precision constraint", "obey"): "A layer cannot run in the precision it is held to. Check `keep_fp32`.",
