@@ -97,9 +97,8 @@ def test_each_head_is_exact_on_a_gpu_that_may_use_fp16(gpu, head):  # noqa: F811
     (built, decoding), feeds = built_head(gpu, head), [head_feed(head, batch) for batch in (1, 3)]
     given = [{name: array for name, array in feed.items() if name != "images"} for feed in feeds]
     for feed, found in zip(feeds, gpu.infer(built, given), strict=True):
-        np.testing.assert_allclose(
-            found["detections"], expected_rows(decoding, feed, 20), rtol=2e-5, atol=1e-3
-        )
+        expected = expected_rows(decoding, feed, 20)
+        np.testing.assert_allclose(found["detections"], expected, 2e-5, 1e-3, err_msg=str(built.layers))
 
 
 @pytest.mark.parametrize(("precision", "quantization", "pixels"), CONVERSIONS)
