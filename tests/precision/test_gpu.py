@@ -22,6 +22,7 @@ from tests.precision.helpers import (
     simulated,
     snr_db,
     specialised,
+    yolo_head,
 )
 from tests.runtime.requests import Bench
 from tests.support.gpus import gpu_target  # noqa: F401
@@ -73,6 +74,14 @@ def test_the_engine_is_as_exact_as_its_simulation(gpu, precision, quantization):
         assert shares == {"int8": 1}
     else:  # a builder may choose a wider type where that is quicker, and a kernel may accumulate in FP16
         assert measured > expected - (15 if precision == "fp16" else 3)
+
+
+def test_a_yolov5_head_decodes_in_one_kernel(gpu):
+    model = specialised(yolo_head())
+    feeds = feeds_for(model, 4)
+    built, outputs = run(gpu, model, convert(model, calibrated(model, "fp16", gpu.device.abilities)), feeds)
+    assert snr_db(outputs_of(model, feeds), outputs) > 50
+    assert sum(layer.kind.startswith("PointWise") for layer in built.layers) <= 1, built.layers
 
 
 def test_nodes_stay_in_fp32_beside_an_int8_layer(gpu):

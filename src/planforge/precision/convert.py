@@ -9,9 +9,11 @@ import onnx_ir as ir
 from planforge.calibration.cache import usable
 from planforge.graph.nodes import is_custom, name_of, opset_of, required, subgraphs
 from planforge.graph.opset.convert import LOWEST_OPSET, to_opset
+from planforge.graph.passes.pointwise import merge_branches
 from planforge.precision import ops
 from planforge.precision.costs import Costs, count_costs
 from planforge.precision.float import casts
+from planforge.precision.float.hazards import FP16_MAX
 from planforge.precision.formats import WITH_QDQ
 from planforge.precision.plan import PrecisionPlan, is_prequantized, make_plan, unfit_for_16_bits
 from planforge.precision.quantize import implicit, qdq
@@ -98,6 +100,8 @@ class SourceModel:
         if plan.quantized and not by_cache and not self.prequantized:
             added = self.write_qdq(model, plan, qdq.Quantizer)
             plan.lowered.update(added if recipe.floats != "fp32" else ())
+        if not recipe.dla:  # which would need ranges for the new tensors
+            plan.lowered.update(map(name_of, merge_branches(model, plan.lowered, FP16_MAX)))
         if not recipe.strong:
             ranges = dict(recipe.ranges or {}) if by_cache else None
             return Converted(model, _flags_and_pins(model, plan, recipe.floats, by_cache), ranges, summary)

@@ -1,0 +1,89 @@
+"""The branches of a YOLOv5 head, which become one pointwise kernel."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from planforge.graph.nodes import constant, name_of
+from planforge.graph.passes.pointwise import merge_branches
+from planforge.graph.passes.prepare import prepare
+from planforge.precision.convert import convert
+from planforge.precision.formats import KeepFp32
+from tests.precision.helpers import (
+    STRONG,
+    WEAK,
+    calibrated,
+    feeds_for,
+    outputs_of,
+    simulated,
+    snr_db,
+    specialised,
+    yolo_head,
+)
+
+
+def merged(model):
+    copy = model.clone()
+    merge_branches(copy, [name_of(node) for node in copy.graph], 65504)
+    return copy
+
+
+def ops_of(model):
+    return [node.op_type for node in model.graph]
+
+
+@pytest.mark.parametrize("cut", ["Split", "Slice"])
+@pytest.mark.parametrize("batch", [1, "batch"])
+def test_the_branches_become_one_polynomial_with_the_same_results(cut, batch):
+    model = prepare(ir.from_proto(yolo_head(cut, batch)))
+    one = merged(model)
+    assert ops_of(one)[-5:] == ["Sigmoid", "Mul", "Add", "Mul", "Add"]
+    feeds = feeds_for(specialised(yolo_head(cut, 1 if batch == 1 else 3)))
+    np.testing.assert_allclose(outputs_of(one, feeds), outputs_of(model, feeds), rtol=1e-5, atol=1e-5)
+
+
+def test_a_constant_is_stored_only_along_the_axes_on_which_it_varies():
+    nodes = list(merged(specialised(yolo_head())).graph)
+    shapes = [constant(nodes[at].inputs[1]).shape for at in (-4, -3, -1)]
+    assert shapes == [(1, 2, 1, 1, 7), (1, 1, 1, 1, 7), (1, 1, 4, 4, 7)]
+
+
+UNLIKE = {
+    "another order": lambda net, xy, wh, scores: (wh, xy, scores),
+    "a part twice": lambda net, xy, wh, scores: (xy, xy, scores),
+    "another op": lambda net, xy, wh, scores: (xy, net.op("Sqrt", wh), scores),
+    "parts that meet": lambda net, xy, wh, scores: (net.op("Sub", xy, wh), wh, scores),
+    "a constant less a part": lambda net, xy, wh, scores: (xy, wh, net.op("Sub", 1.0, scores)),
+    "a cube": lambda net, xy, wh, scores: (xy, wh, net.op("Pow", scores, 3.0)),
+    "the square of a sum": lambda net, xy, wh, scores: (net.op("Pow", xy, 2.0), wh, scores),
+    "a factor beyond FP16": lambda net, xy, wh, scores: (xy, net.op("Mul", wh, 100.0), scores),
+}
+
+
+@pytest.mark.parametrize("change", UNLIKE)
+def test_other_branches_are_left_alone(change):
+    model = specialised(yolo_head(change=UNLIKE[change]))
+    assert ops_of(merged(model)) == ops_of(model)
+
+
+def test_a_part_that_is_also_an_output_is_left_alone():
+    model = specialised(yolo_head())
+    model.graph.outputs.append(model.graph.node("stride").outputs[0])
+    assert ops_of(merged(model)) == ops_of(model)
+
+
+@pytest.mark.parametrize("abilities", [WEAK, STRONG], ids=["weak", "strong"])
+@pytest.mark.parametrize(("precision", "least"), [("fp16", 55), ("int8", 35)])
+def test_a_conversion_merges_them_and_pins_none(abilities, precision, least):
+    model = specialised(yolo_head())
+    converted, feeds = convert(model, calibrated(model, precision, abilities)), feeds_for(model)
+    assert ("Concat" in ops_of(converted.model), converted.typing.fp32_nodes) == (False, ())
+    assert snr_db(outputs_of(model, feeds), simulated(converted, feeds)) > least
+
+
+@pytest.mark.parametrize(
+    "settings", [{"precision": "fp32"}, {"keep_fp32": KeepFp32(names="stride")}, {"dla": True}], ids=str
+)
+def test_they_stay_apart_in_fp32_and_on_a_dla(settings):
+    model = specialised(yolo_head())
+    assert "Concat" in ops_of(convert(model, calibrated(model, abilities=WEAK, **settings)).model)
