@@ -61,12 +61,30 @@ def test_layers_that_read_one_tensor_are_one_group(block):
         ((), ("stem",), 0),  # the input's Q kernel moves behind it
         ((), ("merge",), 5),  # three layers write floats for it, and two tensors need a Q kernel
         ((), ("last",), 1),
-        (("last",), ("merge",), 3),
-        (("stem", "inner", "merge", "last"), ("left", "right"), -3),
+        (("last",), ("merge",), 4),  # its SiLU runs alone either way
+        (("stem", "inner", "merge", "last"), ("left", "right"), 0),  # the stem's SiLU for its Q kernel
     ],
 )
 def test_lifting_costs_a_kernel_at_each_boundary_that_it_opens(block, lifted, more, kernels):
     assert Fusions(block.graph, LAYERS).added_boundaries(set(lifted), more) == kernels
+
+
+def test_a_relu_stays_fused_in_floats_so_closing_a_gap_saves_kernels():
+    net = Builder()
+    x, names = net.input("x", [1, 32, 8, 8]), ("first", "gap", "last")
+    for name in names:
+        x = net.op("Relu", net.conv(x, 32, 32, name=name), out=f"{name}_out")
+    fusions = Fusions(specialised(net.model(last_out=[1, 32, 8, 8])).graph, names)
+    assert fusions.added_boundaries({"first", "last"}, ("gap",)) == -2
+
+
+def test_a_head_is_lifted_apart_from_the_layer_beside_it_and_a_stem_costs_no_compute():
+    net = Builder()
+    x = net.conv(net.input("x", [1, 3, 8, 8]), 3, 32, name="stem")
+    net.conv(x, 32, 32, stride=2, name="down", out="y")
+    net.conv(x, 32, 8, kernel=1, name="head", out="z")
+    fusions = Fusions(specialised(net.model(y=[1, 32, 4, 4], z=[1, 8, 8, 8])).graph, ("stem", "down", "head"))
+    assert (fusions.groups, fusions.padded) == ([("stem",), ("down",), ("head",)], {"stem"})
 
 
 def chain_cost(lifted, group):
@@ -94,7 +112,7 @@ def test_a_cheaper_stretch_replaces_the_last_when_little_is_missing():
 
 def test_the_search_lifts_both_readers_of_a_tensor_that_one_cannot_bear():
     net = Builder()
-    x = net.op("Add", net.op("Tanh", net.conv(net.input("x", [1, 16, 8, 8]), 16, 16, name="first")), 60.0)
+    x = net.op("Add", net.op("Tanh", net.conv(net.input("x", [1, 32, 8, 8]), 32, 16, name="first")), 60.0)
     weights = net.weights(16, 16, 1, 1, scale=0.25)
     fragile = net.op("Conv", x, weights - weights.mean(axis=1, keepdims=True), name="fragile")
     net.op("Add", fragile, net.conv(x, 16, 16, kernel=1, scale=1e-4, name="sturdy"), out="y")

@@ -29,7 +29,7 @@ from planforge.tasks.evaluator import Evaluator
 _TIE_DB = 0.5
 _SLIGHT_DB = 4.0
 _LEAST_COST, _BOUNDARY_COST = 0.25, 1.0
-"""What lifting even the smallest layer costs, and a kernel that converts, in average layers."""
+"""What lifting even the smallest layer costs, and each kernel that it adds, in average layers."""
 _FEWEST_FOR_RANGES = 16
 """On fewer samples, chance moves a task's metric more than one segment's ranges do."""
 _TASK = "Precision trials"
@@ -201,7 +201,8 @@ class _Search:
                 yield error
 
         def cost_of(name: str) -> float:
-            return source.costs.shares.get(name, 0) + _LEAST_COST / len(names)
+            share = 0 if fusions and name in fusions.padded else source.costs.shares.get(name, 0)
+            return share + _LEAST_COST / len(names)
 
         def passes(groups: Sequence[NodeGroup]) -> bool:
             return self._is_enough(self._judge(source.with_lifts(_lifts(nodes_of(groups), high))))
