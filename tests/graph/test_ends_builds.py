@@ -13,6 +13,7 @@ from planforge.graph.io.files import save
 from planforge.graph.passes.prepare import prepare, specialise
 from planforge.graph.session import Session
 from planforge.precision.convert import convert
+from planforge.precision.simulate import simulation
 from planforge.runtime.decoding.heads import HEADS
 from planforge.runtime.decoding.readers import HeadReader
 from planforge.runtime.messages import Network, TensorSpec, Typing
@@ -80,6 +81,15 @@ def built_detector(bench, precision, quantization, pixels):
     return bench.build(network, converted.typing, cache), with_pixels(feed, ends.pixels), best["detections"]
 
 
+def assert_within_fp16(found, best):
+    """Rounding may reorder scores that are close, so each row is looked for among more of the best."""
+    np.testing.assert_allclose(found[..., 4], best[:, : found.shape[1], 4], atol=2e-3)
+    sizes = abs(best[..., :4]).max(axis=-1, keepdims=True)
+    scales = np.concatenate([sizes.repeat(4, axis=-1), best[..., 4:]], axis=-1).clip(min=1)
+    errors = abs(found[:, :, None] - best[:, None]) / scales[:, None]
+    assert errors.max(axis=-1).min(axis=-1).max() < 3e-3
+
+
 @pytest.mark.parametrize("head", HEADS)
 def test_each_head_builds(rtx, head):  # noqa: F811
     (output,) = built_head(rtx, head)[0].outputs
@@ -93,12 +103,23 @@ def test_both_ends_build_in_each_precision(rtx, precision, quantization, pixels)
 
 
 @pytest.mark.parametrize("head", HEADS)
-def test_each_head_is_exact_on_a_gpu_that_may_use_fp16(gpu, head):  # noqa: F811
+def test_each_head_decodes_on_a_gpu_that_may_use_fp16(gpu, head):  # noqa: F811
     (built, decoding), feeds = built_head(gpu, head), [head_feed(head, batch) for batch in (1, 3)]
     given = [{name: array for name, array in feed.items() if name != "images"} for feed in feeds]
     for feed, found in zip(feeds, gpu.infer(built, given), strict=True):
-        expected = expected_rows(decoding, feed, 20)
-        np.testing.assert_allclose(found["detections"], expected, 2e-5, 1e-3, err_msg=str(built.layers))
+        if gpu.device.abilities.weak_typing and any(layer.kind == "Myelin" for layer in built.layers):
+            assert_within_fp16(found["detections"], expected_rows(decoding, feed, 40))
+        else:
+            expected = expected_rows(decoding, feed, 20)
+            np.testing.assert_allclose(found["detections"], expected, 2e-5, 1e-3, err_msg=str(built.layers))
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_each_head_bears_fp16(head):
+    """Myelin ignores the pins."""
+    (converted, decoding), feed = folded_head(head), head_feed(head, 3)
+    found = Session(simulation(converted.model, Typing(False, ("fp16",))), optimise=False).run(feed)
+    assert_within_fp16(found["detections"], expected_rows(decoding, feed, 40))
 
 
 @pytest.mark.parametrize(("precision", "quantization", "pixels"), CONVERSIONS)

@@ -1,8 +1,8 @@
 """Each head's decoder as ONNX nodes, which leave a detector with the one output `detections`.
 
 They give what `runtime/decoding/decoders.py` gives before NMS. They use only ops that TensorRT 8.5 has,
-keep indices as integers, and do their arithmetic on the few rows that are kept. Only the last node is a
-Concat, since TensorRT 8.5 may keep an inner one in FP16 although it is pinned to FP32.
+keep indices as integers, and do their arithmetic on the few rows that are kept. TensorRT 8.5 hands
+GatherElements and its neighbours to Myelin, which ignores pins and may run them in FP16.
 """
 
 from collections.abc import Callable, Mapping
@@ -19,7 +19,6 @@ from planforge.runtime.decoding.heads import DETECTIONS, Fit, Shape
 from planforge.runtime.errors import InputError
 
 _Pair = tuple[ir.Value, ir.Value]
-_XY, _WH = [0, 1, 0, 1], [2, 3, 2, 3]  # a box's columns, once for each corner
 _AXES_AS_INPUT = 18  # the opset from which ReduceMax has no such attribute
 
 
@@ -60,9 +59,6 @@ class _BoxWriter(NodeWriter):
     def columns(self, table: ir.Value, start: int, stop: int | None = None, axis: int = 2) -> ir.Value:
         return self.op("Slice", table, [start], [stop or _length(table, axis)], [axis])
 
-    def picked(self, table: ir.Value, columns: list[int]) -> ir.Value:
-        return self.op("Gather", table, columns, axis=2)
-
     def column(self, ranking: ir.Value) -> ir.Value:
         return self.op("Unsqueeze", ranking, [2])
 
@@ -96,11 +92,11 @@ class _BoxWriter(NodeWriter):
         return self.rows(table, self.best(self.flat(self.columns(table, 4, 5)))[1])
 
     def corners(self, centres: ir.Value, sides: ir.Value) -> ir.Value:
-        halves = self.op("Mul", self.op("Relu", sides), floats([-0.5, -0.5, 0.5, 0.5], 1, 1, 4))
-        return self.op("Add", centres, halves)
+        halves = self.op("Mul", self.op("Relu", sides), floats(0.5, 1, 1, 1))
+        return self.join(self.op("Sub", centres, halves), self.op("Add", centres, halves))
 
     def centred_corners(self, table: ir.Value) -> ir.Value:
-        return self.corners(self.picked(table, _XY), self.picked(table, _WH))
+        return self.corners(self.columns(table, 0, 2), self.columns(table, 2, 4))
 
     def scaled_corners(self, fractions: ir.Value) -> ir.Value:
         return self.op("Mul", self.centred_corners(fractions), self.extent)
@@ -115,11 +111,7 @@ class _BoxWriter(NodeWriter):
 
     def best_class(self, corners: ir.Value, scores: ir.Value) -> ir.Value:
         best, classes = self.node("TopK", scores, [1], outputs=2, axis=2).outputs
-        return self.best_boxes(corners, self.flat(best), self.cast(classes))
-
-    def best_boxes(self, corners: ir.Value, ranking: ir.Value, classes: ir.Value) -> ir.Value:
-        best, rows = self.best(ranking)
-        return self.join(self.rows(corners, rows), self.column(best), self.rows(classes, rows))
+        return self.best_rows(self.join(corners, best, self.cast(classes)))
 
 
 def _length(value: ir.Value, axis: int) -> int:
@@ -132,11 +124,11 @@ def _with_objectness(writer: _BoxWriter, table: ir.Value, on_grid: bool) -> ir.V
     objectness = writer.flat(writer.columns(table, 4, 5))
     _, anchors = writer.best(writer.op("Mul", writer.greatest(writer.columns(table, 5)), objectness))
     rows = writer.rows(table, anchors)
-    centres, sides = writer.picked(rows, _XY), writer.picked(rows, _WH)
+    centres, sides = writer.columns(rows, 0, 2), writer.columns(rows, 2, 4)
     if on_grid:
         cells = writer.op("Gather", cell_grid(_length(table, 1), writer.size), anchors, axis=0)
         strides = writer.columns(cells, 2)
-        centres = writer.op("Mul", writer.op("Add", centres, writer.picked(cells, _XY)), strides)
+        centres = writer.op("Mul", writer.op("Add", centres, writer.columns(cells, 0, 2)), strides)
         sides = writer.op("Mul", writer.op("Exp", sides), strides)
     scores = writer.op("Mul", writer.columns(rows, 5), writer.columns(rows, 4, 5))
     return writer.each_class(writer.corners(centres, sides), scores)
@@ -149,8 +141,7 @@ def _yolov8(writer: _BoxWriter, table: ir.Value) -> ir.Value:
 
 
 def _rtdetr(writer: _BoxWriter, table: ir.Value) -> ir.Value:
-    rows = writer.best_rows(table)
-    return writer.join(writer.scaled_corners(rows), writer.columns(rows, 4))
+    return writer.best_rows(writer.join(writer.scaled_corners(table), writer.columns(table, 4)))
 
 
 def _rtdetr_scores(writer: _BoxWriter, table: ir.Value) -> ir.Value:
@@ -160,8 +151,8 @@ def _rtdetr_scores(writer: _BoxWriter, table: ir.Value) -> ir.Value:
 def _dfine(writer: _BoxWriter, boxes: ir.Value, scores: ir.Value, classes: ir.Value) -> ir.Value:
     if writer.sizes:  # the model has scaled its boxes to this width and height
         sizes = writer.op("Reshape", writer.cast(writer.sizes), [-1, 1, 2])
-        boxes = writer.op("Mul", boxes, writer.op("Div", writer.extent, writer.picked(sizes, _XY)))
-    return writer.best_boxes(boxes, scores, writer.column(classes))
+        boxes = writer.op("Mul", boxes, writer.op("Div", writer.extent, writer.join(sizes, sizes)))
+    return writer.best_rows(writer.join(boxes, writer.column(scores), writer.column(classes)))
 
 
 def _rfdetr(writer: _BoxWriter, logits: ir.Value, boxes: ir.Value) -> ir.Value:
@@ -176,13 +167,10 @@ def _detr(writer: _BoxWriter, logits: ir.Value, boxes: ir.Value) -> ir.Value:
 def _efficient_nms(
     writer: _BoxWriter, boxes: ir.Value, scores: ir.Value, classes: ir.Value, count: ir.Value
 ) -> ir.Value:
-    places = floats(range(_length(boxes, 1)), 1, -1, 1)
+    table = writer.join(boxes, writer.column(scores), writer.column(classes))
+    places = floats(range(_length(table, 1)), 1, -1, 1)
     is_filled = writer.op("Less", places, writer.op("Reshape", count, [-1, 1, 1]))
-    boxes, scores, classes = (
-        writer.op("Where", is_filled, table, floats(0, 1, 1, 1))
-        for table in (boxes, writer.column(scores), writer.column(classes))
-    )
-    return writer.best_boxes(boxes, writer.flat(scores), classes)
+    return writer.best_rows(writer.op("Where", is_filled, table, floats(0, 1, 1, 1)))
 
 
 _DECODERS: dict[str, Callable[..., ir.Value]] = {
