@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -44,6 +44,8 @@ class Comparison:
     """Under `task.in_engine`, the head by which both sides have been decoded into `detections`."""
     undecoded: Feed | None = None
     """The FP32 model's own outputs, in that case."""
+    memo: dict[str, Any] = field(default_factory=dict)
+    """For what an evaluator makes of `reference`. A search passes the same one in each trial of this feed."""
 
 
 class Evaluator(ABC, Generic[Record]):

@@ -38,6 +38,7 @@ class Case(NamedTuple):
     feed: Feed
     reference: Feed
     samples: FeedSamples
+    memo: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Trials:
         found = islice(labelled, _MOST_READ)
 
         def case(sample: tuple[Feed, FeedSamples]) -> Case:
-            return Case(sample[0], session.run(sample[0]), sample[1])
+            return Case(sample[0], session.run(sample[0]), sample[1], {})
 
         if not (first := next(map(case, found), None)):
             raise InputError("There are no samples to search on. Name a dataset, or set `fallback: none`.")
@@ -144,7 +145,7 @@ class Trials:
         judge = Judge(self.accuracy, self._unordered, self.evaluator, purpose)
         for case, candidate in zip(cases, candidates, strict=True):
             with self._judging:
-                judge.add(Comparison(case.feed, case.reference, candidate, case.samples))
+                judge.add(Comparison(case.feed, case.reference, candidate, case.samples, memo=case.memo))
         with self._judging:
             return judge.verdict()
 

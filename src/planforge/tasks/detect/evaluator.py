@@ -67,8 +67,10 @@ class Detection(Evaluator[Photo]):
             ]
 
         reader = self._reader = self._reader or self._first_reader(comparison, size)
-        exact = replace(reader, is_exact=True) if isinstance(reader, FunctionReader) else reader
-        reference, candidate = side(exact, comparison.reference), side(reader, comparison.candidate)
+        if "boxes" not in comparison.memo:
+            exact = replace(reader, is_exact=True) if isinstance(reader, FunctionReader) else reader
+            comparison.memo["boxes"] = side(exact, comparison.reference)
+        reference, candidate = comparison.memo["boxes"], side(reader, comparison.candidate)
         if not (comparison.fit and comparison.undecoded):
             return self._photos(comparison.samples, size, reference, candidate)
         whole = side(HeadReader(comparison.fit, sizes_input(self.setup.inputs)), comparison.undecoded)
