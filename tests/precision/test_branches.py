@@ -9,6 +9,7 @@ from planforge.graph.passes.pointwise import merge_branches
 from planforge.graph.passes.prepare import prepare
 from planforge.precision.convert import convert
 from planforge.precision.formats import KeepFp32
+from planforge.precision.recipe import Recipe
 from tests.precision.helpers import (
     STRONG,
     WEAK,
@@ -20,6 +21,7 @@ from tests.precision.helpers import (
     specialised,
     yolo_head,
 )
+from tests.support.models import Builder
 
 
 def merged(model):
@@ -56,6 +58,7 @@ UNLIKE = {
     "a constant less a part": lambda net, xy, wh, scores: (xy, wh, net.op("Sub", 1.0, scores)),
     "a cube": lambda net, xy, wh, scores: (xy, wh, net.op("Pow", scores, 3.0)),
     "the square of a sum": lambda net, xy, wh, scores: (net.op("Pow", xy, 2.0), wh, scores),
+    "an infinite factor": lambda net, xy, wh, scores: (xy, wh, net.op("Mul", scores, np.inf)),
     "a factor beyond FP16": lambda net, xy, wh, scores: (xy, net.op("Mul", wh, 100.0), scores),
 }
 
@@ -79,6 +82,31 @@ def test_a_conversion_merges_them_and_pins_none(abilities, precision, least):
     converted, feeds = convert(model, calibrated(model, precision, abilities)), feeds_for(model)
     assert ("Concat" in ops_of(converted.model), converted.typing.fp32_nodes) == (False, ())
     assert snr_db(outputs_of(model, feeds), simulated(converted, feeds)) > least
+
+
+@pytest.mark.parametrize(("gain", "is_merged"), [(2.0, True), (300.0, False)])
+def test_with_no_calibration_they_merge_unless_a_square_may_overflow(gain, is_merged):
+    def change(net, xy, wh, scores):
+        return xy, wh, net.op("Mul", net.op("Pow", net.op("Mul", scores, gain), 2.0), 1e-3)
+
+    converted = convert(specialised(yolo_head(change=change)), Recipe("fp16", WEAK))
+    assert ("Concat" not in ops_of(converted.model), not converted.typing.fp32_nodes) == (
+        is_merged,
+        is_merged,
+    )
+
+
+@pytest.mark.parametrize("op_type", ["Concat", "Pow"])
+def test_a_plugin_with_the_name_of_a_standard_op_is_left_alone(op_type):
+    net = Builder()
+    x = net.input("x", [1, 4])
+    net.op("Concat", net.op(op_type, x, domain="example"), x, axis=1, out="y")
+    model = ir.from_proto(net.model(y=[1, 8]))
+    next(iter(model.graph)).outputs[0].type = ir.TensorType(ir.DataType.FLOAT)
+    next(iter(model.graph)).outputs[0].shape = ir.Shape([1, 4])
+    assert op_type in [
+        node.op_type for node in convert(model, Recipe("fp16", WEAK)).model.graph if node.domain
+    ]
 
 
 @pytest.mark.parametrize(

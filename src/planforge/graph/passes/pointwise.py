@@ -33,13 +33,13 @@ def merge_branches(model: ir.Model, among: Collection[str], limit: float) -> lis
     """Edit in place, and return the new nodes. Only nodes `among` these merge, to constants up to `limit`."""
     editor = edit.Editor(model)
     with editor.recording() as added:
-        for concat in [node for node in model.graph if node.op_type == "Concat"]:
+        for concat in [node for node in model.graph if node.op_type == "Concat" and name_of(node) in among]:
             if not (shape := dimensions(concat.outputs[0])):
                 continue
             axis = attribute(concat, "axis") % len(shape)
-            branches = _branches_of(concat, axis)
+            branches = _branches_of(concat, axis, among)
             nodes = [concat, *(node for branch in branches for node in branch.nodes)]
-            if not branches or not _stand_alone(nodes) or any(name_of(node) not in among for node in nodes):
+            if all(len(branch.nodes) == 1 for branch in branches) or not _stand_alone(nodes):
                 continue
             terms = [_joined(branches, term, axis, len(shape)) for term in ("square", "linear", "offset")]
             if all(np.abs(term).max() <= limit for term in terms):
@@ -48,9 +48,9 @@ def merge_branches(model: ir.Model, among: Collection[str], limit: float) -> lis
     return added
 
 
-def _branches_of(concat: ir.Node, axis: int) -> list[_Branch]:
+def _branches_of(concat: ir.Node, axis: int, among: Collection[str]) -> list[_Branch]:
     """One for each input, if they come from all the columns of one Sigmoid, in order."""
-    found = [branch for value in concat.inputs if value and (branch := _branch(value, axis))]
+    found = [branch for value in concat.inputs if value and (branch := _branch(value, axis, among))]
     if len(found) < len(concat.inputs) or len({branch.source for branch in found}) != 1:
         return []
     source, columns = found[0].source, [column for branch in found for column in branch.columns]
@@ -64,8 +64,8 @@ def _stand_alone(nodes: Sequence[ir.Node]) -> bool:
     return all(not value.is_graph_output() and set(value.consumers()) <= set(nodes) for value in inner)
 
 
-def _branch(value: ir.Value, axis: int) -> _Branch | None:
-    if (node := value.producer()) is None:
+def _branch(value: ir.Value, axis: int, among: Collection[str]) -> _Branch | None:
+    if (node := value.producer()) is None or name_of(node) not in among:
         return None
     if node.op_type in ("Split", "Slice"):
         columns = _columns(node, value, axis)
@@ -75,10 +75,10 @@ def _branch(value: ir.Value, axis: int) -> _Branch | None:
     data, other = required(node, 0), required(node, 1)
     if node.op_type in ("Add", "Mul") and constant(data) is not None:
         data, other = other, data
-    before, by = _branch(data, axis), constant(other)
-    if before is None or by is None or dimensions(data) != dimensions(value):
+    if (by := constant(other)) is None or not np.isfinite(by).all() or dimensions(data) != dimensions(value):
         return None
-    return _followed_by(before, node, by)
+    before = _branch(data, axis, among)
+    return before and _followed_by(before, node, by)
 
 
 def _followed_by(before: _Branch, node: ir.Node, by: np.ndarray) -> _Branch | None:
@@ -118,19 +118,23 @@ def _columns(node: ir.Node, part: ir.Value, axis: int) -> range | None:
 
 
 def _joined(branches: Sequence[_Branch], term: str, axis: int, rank: int) -> np.ndarray:
-    """One term's factors for all the columns, of length 1 along each axis on which they do not vary."""
-    factors = [getattr(branch, term) for branch in branches]
-    factors = [each.reshape((1,) * (rank - each.ndim) + each.shape) for each in factors]
+    """One term's factors for all the columns."""
+    factors = [_narrowed(getattr(branch, term), rank) for branch in branches]
     sizes = list(np.max([each.shape for each in factors], axis=0))
     parts = [
         np.broadcast_to(each, [*sizes[:axis], len(branch.columns), *sizes[axis + 1 :]])
         for each, branch in zip(factors, branches, strict=True)
     ]
-    joined = np.concatenate(parts, axis)
-    for along in range(rank):
-        if (joined == (first := joined.take([0], along))).all():
-            joined = first
-    return joined
+    return np.concatenate(parts, axis)
+
+
+def _narrowed(factor: np.ndarray, rank: int) -> np.ndarray:
+    """With length 1 along each axis on which it does not vary."""
+    factor = factor.reshape((1,) * (rank - factor.ndim) + factor.shape)
+    for axis in range(rank):
+        if (factor == (first := factor.take([0], axis))).all():
+            factor = first
+    return factor
 
 
 def _write(editor: edit.Editor, concat: ir.Node, x: ir.Value, terms: Sequence[np.ndarray]) -> None:

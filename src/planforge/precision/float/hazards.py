@@ -11,13 +11,14 @@ import numpy as np
 import onnx_ir as ir
 
 from planforge.graph.analysis.numerics import EXACT_UP_TO, MEANS, exact_paths
-from planforge.graph.nodes import constant, name_of, operand, scalar, subgraphs
+from planforge.graph.nodes import constant, name_of, operand, required, scalar, subgraphs
 from planforge.graph.passes.quirks import NO_BF16, has_lengths
 from planforge.precision import ops
 
 FP16_MAX = 65504.0
 FP16_TINY = 2.0**-14  # the smallest normal FP16 number
 _SAFE_MAX = FP16_MAX / 2  # leaves room for data that exceeds what calibration saw
+_SMALL_FACTOR = 4.0
 
 _NORMS = {"GroupNormalization", "InstanceNormalization", "LayerNormalization", "LpNormalization", "LRN"}
 _NORMS |= {"MeanVarianceNormalization", "RMSNormalization"}
@@ -111,7 +112,7 @@ class _HazardFinder:
                 self._pin(node, f"{value.name} reaches {peak:.3g}, and FP16 ends at {FP16_MAX:.0f}")
             elif 0 < peak < FP16_TINY:
                 self._pin(node, f"{value.name} stays below {peak:.3g}, which underflows FP16")
-        grows = node.op_type in ("Exp", "ReduceProd") or _is_power(node)
+        grows = node.op_type in ("Exp", "ReduceProd") or (_is_power(node) and not _squares_a_sigmoid(node))
         if grows and name_of(node.outputs[0]) not in self._observed and name_of(node) not in self.reasons:
             self._mark(node, f"{node.name} may overflow FP16, and no data shows otherwise", self._large)
 
@@ -128,8 +129,18 @@ class _HazardFinder:
 
 def _is_power(node: ir.Node) -> bool:
     if node.op_type == "Pow":
-        return (scalar(node.inputs[1]) or 0) > 1
+        return (scalar(operand(node, 1)) or 0) > 1
     return node.op_type == "Mul" and node.inputs[0] is node.inputs[1]
+
+
+def _squares_a_sigmoid(power: ir.Node) -> bool:
+    """Whether it squares a small multiple of a Sigmoid's columns, as YOLOv5 does for its boxes' sizes."""
+    factor, node = 1.0, required(power).producer()
+    while node and node.op_type in ("Mul", "Slice", "Split") and len(sources := ops.activations(node)) == 1:
+        factor *= math.prod(float(np.abs(array).max()) for _, array in _constants(node))
+        node = sources[0].producer()
+    is_square = power.op_type == "Mul" or scalar(power.inputs[1]) == 2
+    return bool(node and node.op_type == "Sigmoid" and is_square and factor <= _SMALL_FACTOR)
 
 
 def _multiplies(node: ir.Node, index: int) -> bool:

@@ -201,8 +201,8 @@ class _Search:
                 yield error
 
         def cost_of(name: str) -> float:
-            share = 0 if fusions and name in fusions.padded else source.costs.shares.get(name, 0)
-            return share + _LEAST_COST / len(names)
+            gains_nothing = low == "int8" and fusions and name in fusions.padded
+            return (0 if gains_nothing else source.costs.shares.get(name, 0)) + _LEAST_COST / len(names)
 
         def passes(groups: Sequence[NodeGroup]) -> bool:
             return self._is_enough(self._judge(source.with_lifts(_lifts(nodes_of(groups), high))))

@@ -38,7 +38,7 @@ class Fusions:
         self.groups: list[Names] = [tuple(names) for names in siblings.values()]
         """The quantized layers that read one tensor through one window. They often share a kernel."""
         self.padded = {name_of(layer) for layer in layers if _is_padded(layer)}
-        """The layers that quantizing makes no faster."""
+        """The layers that INT8 makes no faster."""
         self._activated = {name_of(layer) for layer in layers if _may_shed_activation(layer)}
 
     def added_boundaries(self, lifted: Set[str], more: Names) -> int:

@@ -18,14 +18,13 @@ class Timings:
         contents = [path.read_bytes() if path.is_file() else b"" for path in paths]
         with log.muted():
             self.refused = tuple(index for index, each in enumerate(contents) if not _fits(builder, each))
-            self._first, *others = [each for at, each in enumerate(contents) if at not in self.refused] or [
-                b""
-            ]
+            usable = [each for index, each in enumerate(contents) if index not in self.refused]
+            self._first = usable[0] if usable else b""
             self._cache = config.create_timing_cache(self._first)
             config.set_timing_cache(self._cache, False)
-            for content in others:  # TensorRT 8.5 answers False even when it has combined them
+            for content in usable[1:]:  # TensorRT 8.5 answers False even when it has combined them
                 self._cache.combine(config.create_timing_cache(content), False)
-        self.warm = bool(self._first)
+        self.warm = bool(usable)
         if self.refused:
             log.warn("A timing cache is damaged, or from another device or TensorRT. Building without it.")
 
@@ -41,6 +40,5 @@ def _fits(builder: Any, content: bytes) -> bool:
     if not content or (cache := config.create_timing_cache(content)) is None:
         return False
     size, empty = (memoryview(each.serialize()).nbytes for each in (cache, config.create_timing_cache(b"")))
-    return (size == len(content) or empty < size < len(content)) and bool(
-        config.set_timing_cache(cache, False)
-    )
+    is_whole = size == len(content) or empty < size < len(content)
+    return is_whole and bool(config.set_timing_cache(cache, False))
