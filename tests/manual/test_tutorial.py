@@ -49,9 +49,9 @@ def test_the_tutorial(tmp_path, monkeypatch):
     live = Path("deployed/yolox_nano/current")
     first = live.resolve()
 
-    edit("Bring INT8 within the budget", "text", "models", "yolox_nano", "variants")
-    status, _ = follow("Bring INT8 within the budget")
-    assert "accuracy.headroom_db changed from unset to 5.0" in status
+    edit("Tighten the budget", "text", "models", "yolox_nano", "variants")
+    status, _ = follow("Tighten the budget")
+    assert "accuracy.max_task_drop changed from 0.01 to 0.005" in status
     assert (status.count("desktop fresh"), status.count("desktop stale")) == (2, 1)
 
     edit("Replace the live engine, and go back", "yaml")

@@ -10,6 +10,8 @@ from planforge.datasets.loader import Loader
 from planforge.graph.session import Session
 from planforge.steps.accuracy import AccuracyStep, verdict_of
 from planforge.steps.convert import ConvertStep
+from planforge.steps.run.comparisons import evaluator_for
+from planforge.tasks.evaluator import Comparison
 from tests.support import detectors
 from tests.support.detectors import detector_project, square_detector
 from tests.support.gpus import gpu_target  # noqa: F401
@@ -197,6 +199,18 @@ def test_the_search_lifts_the_layer_that_costs_map_and_never_reads_validation(tm
     detectors.write_coco(tmp_path / "val.json", detectors.write_squares(tmp_path / "val", 20))
     [status] = project.statuses().values()
     assert [step.kind for step in status.due] == ["accuracy"]
+
+
+def test_a_search_decodes_the_fp32_models_boxes_only_once(project):
+    model = project.planner().model("net")
+    budget, data = model.engine("fp16", "desktop").budget, model.validation_data()[1]
+    feed, samples = next(Loader(data.samples, budget.inputs).with_samples())
+    outputs, memo = Session(ir.from_proto(square_detector())).run(feed), {}
+    evaluator, blank = evaluator_for(model, budget, data), {name: each * 0 for name, each in outputs.items()}
+    (first,) = evaluator.read(Comparison(feed, outputs, outputs, samples, memo=memo))
+    (second,) = evaluator.read(Comparison(feed, blank, blank, samples, memo=memo))
+    sides = (first.reference, second.reference, second.candidate)
+    assert [len(side.above(0.25)) for side in sides] == [3, 3, 0]
 
 
 def test_photos_that_the_labels_leave_out_are_counted(project):
