@@ -1,9 +1,14 @@
 """Finding the programs that tests start, and a port for them on loopback."""
 
 import os
+import random
 import shutil
 import socket
+from contextlib import suppress
 from pathlib import Path
+
+# Below the ports of outgoing connections, one of which could take a server's before that has bound it.
+_PORTS = iter(random.SystemRandom().sample(range(10_000, 22_000), 12_000))
 
 
 def find_program(name):
@@ -22,6 +27,8 @@ def find_program(name):
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """One that this process has not given out before."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")

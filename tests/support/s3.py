@@ -7,13 +7,13 @@ variables send every S3 client to this server, in this process and in those that
 import json
 import secrets
 import socket
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import fsspec
 import pytest
 
-from tests.support.programs import find_program
+from tests.support.programs import find_program, free_port
 from tests.support.servers import Server, listens
 
 RIGHTS = {"writer": ["Admin", "Read", "List", "Write"], "reader": ["Read", "List"]}
@@ -61,14 +61,7 @@ def s3_server(tmp_path_factory):
         for user, rights in RIGHTS.items()
     ]
     (folder / "users.json").write_text(json.dumps({"identities": users}))
-    with ExitStack() as held:  # all at once, so that no two are the same
-        ports = {
-            f"{service}.port{kind}": held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[
-                1
-            ]
-            for service in SERVICES
-            for kind in ("", ".grpc")
-        }
+    ports = {f"{service}.port{kind}": free_port() for service in SERVICES for kind in ("", ".grpc")}
     options = ports | {
         "dir": folder,
         "ip": "127.0.0.1",
