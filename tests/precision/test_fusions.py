@@ -84,7 +84,9 @@ def test_a_head_is_lifted_apart_from_the_layer_beside_it_and_a_stem_costs_no_com
     net.conv(x, 32, 32, stride=2, name="down", out="y")
     net.conv(x, 32, 8, kernel=1, name="head", out="z")
     fusions = Fusions(specialised(net.model(y=[1, 32, 4, 4], z=[1, 8, 8, 8])).graph, ("stem", "down", "head"))
-    assert (fusions.groups, fusions.padded) == ([("stem",), ("down",), ("head",)], {"stem"})
+    assert fusions.groups == [("stem",), ("down",), ("head",)]
+    assert fusions.gains({"stem": 0.2, "down": 0.7, "head": 0.1}) == {"down": 0.7, "head": 0.1}
+    assert fusions.gains({"stem": 0.6, "down": 0.3, "head": 0.1})["stem"] == 0.6
 
 
 def chain_cost(lifted, group):

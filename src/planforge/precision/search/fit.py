@@ -187,6 +187,7 @@ class _Search:
             return ()
         self._reporter.log("info", f"{low.upper()} misses the accuracy budget; ranking {len(names)} nodes.")
         fusions = Fusions(source.model.graph, names) if FORMATS[low].uses_qdq else None
+        shares = fusions.gains(source.costs.shares) if fusions and low == "int8" else source.costs.shares
         units = fusions.groups if fusions else [(name,) for name in names]
         samples, to_rank, to_choose = self._trial_counts(len(units))
         self._total = self._done + to_rank + to_choose
@@ -201,8 +202,7 @@ class _Search:
                 yield error
 
         def cost_of(name: str) -> float:
-            gains_nothing = low == "int8" and fusions and name in fusions.padded
-            return (0 if gains_nothing else source.costs.shares.get(name, 0)) + _LEAST_COST / len(names)
+            return shares.get(name, 0) + _LEAST_COST / len(names)
 
         def passes(groups: Sequence[NodeGroup]) -> bool:
             return self._is_enough(self._judge(source.with_lifts(_lifts(nodes_of(groups), high))))

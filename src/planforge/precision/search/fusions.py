@@ -1,7 +1,7 @@
 """Which layers TensorRT fuses, and where lifting some of them would break a fusion."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Set
+from collections.abc import Collection, Hashable, Mapping, Set
 
 import onnx_ir as ir
 
@@ -37,9 +37,16 @@ class Fusions:
                 written_by.update(dict.fromkeys(node.outputs, writers))
         self.groups: list[Names] = [tuple(names) for names in siblings.values()]
         """The quantized layers that read one tensor through one window. They often share a kernel."""
-        self.padded = {name_of(layer) for layer in layers if _is_padded(layer)}
-        """The layers that INT8 makes no faster."""
+        self._padded = {name_of(layer) for layer in layers if _is_padded(layer)}
         self._activated = {name_of(layer) for layer in layers if _may_shed_activation(layer)}
+
+    def gains(self, shares: Mapping[str, float]) -> Mapping[str, float]:
+        """The shares of the compute that INT8 speeds up.
+
+        In a model that is mostly padded layers they all count, or it would lose the INT8 that was asked for.
+        """
+        rest = {name: share for name, share in shares.items() if name not in self._padded}
+        return rest if sum(rest.values()) > 1 / 2 else shares
 
     def added_boundaries(self, lifted: Set[str], more: Names) -> int:
         """How many more kernels run between the layers if `more` is lifted too. It may be fewer."""
