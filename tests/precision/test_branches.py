@@ -10,14 +10,14 @@ from planforge.graph.passes.prepare import prepare
 from planforge.precision.convert import convert
 from planforge.precision.formats import KeepFp32
 from planforge.precision.recipe import Recipe
+from tests.graph.helpers import op_types
 from tests.precision.helpers import (
     STRONG,
     WEAK,
     calibrated,
     feeds_for,
+    fidelity,
     outputs_of,
-    simulated,
-    snr_db,
     specialised,
     yolo_head,
 )
@@ -30,16 +30,12 @@ def merged(model):
     return copy
 
 
-def ops_of(model):
-    return [node.op_type for node in model.graph]
-
-
 @pytest.mark.parametrize("cut", ["Split", "Slice"])
 @pytest.mark.parametrize("batch", [1, "batch"])
 def test_the_branches_become_one_polynomial_with_the_same_results(cut, batch):
     model = prepare(ir.from_proto(yolo_head(cut, batch)))
     one = merged(model)
-    assert ops_of(one)[-5:] == ["Sigmoid", "Mul", "Add", "Mul", "Add"]
+    assert op_types(one)[-5:] == ["Sigmoid", "Mul", "Add", "Mul", "Add"]
     feeds = feeds_for(specialised(yolo_head(cut, 1 if batch == 1 else 3)))
     np.testing.assert_allclose(outputs_of(one, feeds), outputs_of(model, feeds), rtol=1e-5, atol=1e-5)
 
@@ -66,13 +62,13 @@ UNLIKE = {
 @pytest.mark.parametrize("change", UNLIKE)
 def test_other_branches_are_left_alone(change):
     model = specialised(yolo_head(change=UNLIKE[change]))
-    assert ops_of(merged(model)) == ops_of(model)
+    assert op_types(merged(model)) == op_types(model)
 
 
 def test_a_part_that_is_also_an_output_is_left_alone():
     model = specialised(yolo_head())
     model.graph.outputs.append(model.graph.node("stride").outputs[0])
-    assert ops_of(merged(model)) == ops_of(model)
+    assert op_types(merged(model)) == op_types(model)
 
 
 @pytest.mark.parametrize("abilities", [WEAK, STRONG], ids=["weak", "strong"])
@@ -80,8 +76,8 @@ def test_a_part_that_is_also_an_output_is_left_alone():
 def test_a_conversion_merges_them_and_pins_none(abilities, precision, least):
     model = specialised(yolo_head())
     converted, feeds = convert(model, calibrated(model, precision, abilities)), feeds_for(model)
-    assert ("Concat" in ops_of(converted.model), converted.typing.fp32_nodes) == (False, ())
-    assert snr_db(outputs_of(model, feeds), simulated(converted, feeds)) > least
+    assert ("Concat" in op_types(converted.model), converted.typing.fp32_nodes) == (False, ())
+    assert fidelity(model, converted, feeds) > least
 
 
 @pytest.mark.parametrize(("gain", "is_merged"), [(2.0, True), (300.0, False)])
@@ -90,7 +86,7 @@ def test_with_no_calibration_they_merge_unless_a_square_may_overflow(gain, is_me
         return xy, wh, net.op("Mul", net.op("Pow", net.op("Mul", scores, gain), 2.0), 1e-3)
 
     converted = convert(specialised(yolo_head(change=change)), Recipe("fp16", WEAK))
-    assert ("Concat" not in ops_of(converted.model), not converted.typing.fp32_nodes) == (
+    assert ("Concat" not in op_types(converted.model), not converted.typing.fp32_nodes) == (
         is_merged,
         is_merged,
     )
@@ -114,4 +110,4 @@ def test_a_plugin_with_the_name_of_a_standard_op_is_left_alone(op_type):
 )
 def test_they_stay_apart_in_fp32_and_on_a_dla(settings):
     model = specialised(yolo_head())
-    assert "Concat" in ops_of(convert(model, calibrated(model, abilities=WEAK, **settings)).model)
+    assert "Concat" in op_types(convert(model, calibrated(model, abilities=WEAK, **settings)).model)

@@ -44,7 +44,8 @@ def merge_branches(model: ir.Model, among: Collection[str], limit: float) -> lis
             terms = [_joined(branches, term, axis, len(shape)) for term in ("square", "linear", "offset")]
             if all(np.abs(term).max() <= limit for term in terms):
                 _write(editor, concat, branches[0].source, terms)
-    editor.remove_unused()
+    if added:
+        editor.remove_unused()
     return added
 
 

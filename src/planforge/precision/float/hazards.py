@@ -18,7 +18,7 @@ from planforge.precision import ops
 FP16_MAX = 65504.0
 FP16_TINY = 2.0**-14  # the smallest normal FP16 number
 _SAFE_MAX = FP16_MAX / 2  # leaves room for data that exceeds what calibration saw
-_SMALL_FACTOR = 4.0
+_SMALL_FACTOR = 4.0  # YOLOv5 doubles a Sigmoid before it squares it
 
 _NORMS = {"GroupNormalization", "InstanceNormalization", "LayerNormalization", "LpNormalization", "LRN"}
 _NORMS |= {"MeanVarianceNormalization", "RMSNormalization"}
