@@ -1,7 +1,7 @@
 """planforge's engines raced against a plain script's, on TensorRT 8, with a budget of half a point.
 
     python -m benchmarks.fastest CASE MODEL.onnx CALIBRATION VALIDATION WORK --target '{python: PYTHON}'
-                                 [--labels VAL.json] [--batch 32] [--timing-cache FILE]
+                                 [--labels VAL.json] [--batch 32] [--timing-cache FILE] [--without KIND...]
 
 The script runs under the target's `python`, and starts from the timings that planforge's builds left.
 Both sides read the same pictures, and are scored by the same code. What is in WORK is kept, so an
@@ -54,7 +54,7 @@ def write_project(given: argparse.Namespace) -> Path:
     given.work.mkdir(parents=True, exist_ok=True)
     case, onnx = CASES[given.case], given.work / "model.onnx"
     source = write_at_batch(given.case, given.model, given.batch, onnx)
-    auto = {"precision": "auto", "tune": {"minutes": given.minutes}}
+    variants = {"int8": {}, "auto": {"precision": "auto", "tune": {"minutes": given.minutes}}}
     model = {
         "onnx": onnx,
         "task": case["task"],
@@ -63,7 +63,7 @@ def write_project(given: argparse.Namespace) -> Path:
         "validation": {"dataset": "validation"},
         "accuracy": {"max_task_drop": BUDGET},
         "benchmark": {"seconds": 0.5},
-        "variants": {"int8": {}} | ({} if "auto" in given.without else {"auto": auto}),
+        "variants": {name: each for name, each in variants.items() if name not in given.without},
     }
     datasets = {
         "calibration": given.calibration,
@@ -78,9 +78,9 @@ def write_project(given: argparse.Namespace) -> Path:
 class Script:
     """Builds the plain script's engines, and scores them on the project's validation set."""
 
-    def __init__(self, given: argparse.Namespace, planner: Planner) -> None:
+    def __init__(self, given: argparse.Namespace, planner: Planner, variant: str) -> None:
         self._given, self._work, self._model = given, given.work, planner.model("net")
-        self._store, self._budget = planner.store, self._model.engine("int8", "bench").budget
+        self._store, self._budget = planner.store, self._model.engine(variant, "bench").budget
         self._worker = Worker("bench", planner.project.targets["bench"])
 
     def engine(self, kind: str) -> Path:
@@ -126,8 +126,8 @@ def targets(
     case: str, entries: dict[str, Entry], ours: dict[str, EngineStatus]
 ) -> Iterator[tuple[bool, str]]:
     ms = {name: entry.milliseconds for name, entry in entries.items()}
-    tolerance = max(TOLERANCE, abs(ms["int8"] / ms["int8, again"] - 1))
-    if case == "yolov5n":
+    tolerance = max(TOLERANCE, *(abs(ms[name] / ms[f"{name}, again"] - 1) for name in ours))
+    if case == "yolov5n" and "int8" in ours:
         graph = ours["int8"].current[ConvertStep]
         share = ConvertFacts.of(graph).shares.get("int8", 0)
         yield ours["int8"].verdict == "pass", "int8 passes"
@@ -164,7 +164,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.add_argument(name, type=path)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--minutes", type=float, default=30, help="tune.minutes")
-    parser.add_argument("--without", nargs="*", choices=("auto", *KINDS), default=(), help="slow builds")
+    parser.add_argument("--without", nargs="*", choices=("auto", "int8", *KINDS), default=())
     parser.add_argument("--target", type=yaml.safe_load, default={}, help="as in a project file")
     return parser.parse_args()
 
@@ -181,14 +181,15 @@ def main() -> int:
     for status in ours.values():
         show_candidates(status)
 
-    script, task = Script(given, planner), ours["int8"].accuracy.task
+    first = min(ours)
+    script, task = Script(given, planner, first), ours[first].accuracy.task
     engines = {f"script {kind}": script.engine(kind) for kind in KINDS if kind not in given.without}
     entries = {name: Entry(engine, task.reference - script.score(engine)) for name, engine in engines.items()}
     for name, status in ours.items():
         entries[name] = Entry(
             planner.store.objects.path(status.engine.outputs["engine"]), status.accuracy.task.drop
         )
-    entries["int8, again"] = replace(entries["int8"])
+        entries[f"{name}, again"] = replace(entries[name])
     race(planner, entries, given.work)
 
     print(f"\n{given.case} at batch {given.batch}: {task.title} {100 * task.reference:.2f} in FP32\n")

@@ -1,6 +1,8 @@
 """`precision: auto` on real GPUs. Run with -s to see each race."""
 
 import shutil
+import sys
+from dataclasses import replace
 
 import pytest
 
@@ -10,6 +12,7 @@ from tests.support import models
 from tests.support.gpus import gpu_target  # noqa: F401
 from tests.support.plugins import volume_plugin  # noqa: F401
 from tests.support.projects import Folder
+from tests.support.sshd import sshd  # noqa: F401
 
 
 def two_convolutions():
@@ -52,6 +55,22 @@ def test_the_profilers_layers_are_those_of_the_inspector(gpu_target, tmp_path): 
         pytest.skip("TensorRT-RTX compiles its layers when it loads them")
     names = {layer.name for layer in layers_of(folder.planner().store, status.engine)}
     assert set() < status.timing.slowest_layers.keys() <= names
+
+
+@pytest.mark.needs("sshd")
+def test_the_race_runs_over_ssh(gpu_target, sshd, tmp_path):  # noqa: F811
+    if "ssh" in gpu_target.section:
+        pytest.skip("the other tests reach this target over SSH")
+    remote = replace(gpu_target, section={"ssh": "device", "python": sys.executable} | gpu_target.section)
+    models.write_images(tmp_path / "images", 12)
+    section = {"calibration": {"dataset": "photos"}, "accuracy": {"min_top1_agreement": 0}}
+    folder, passed = raced(tmp_path, remote, two_convolutions(), {"photos": "images"}, **section)
+    status = folder.statuses()[BEST]
+    assert "fp16" in passed
+    assert (
+        sshd.bytes["down"]
+        > folder.planner().store.objects.path(status.engine.outputs["engine"]).stat().st_size
+    )
 
 
 def test_a_graph_with_a_plugin(gpu_target, volume_plugin, tmp_path):  # noqa: F811

@@ -196,23 +196,3 @@ def yolo_block(channels=32, side=16):
     merged = silu(net.op("Concat", total, right, axis=1), 2 * channels, "merge")
     net.conv(merged, channels, channels, kernel=1, name="last", out="y")
     return net.model(y=[1, channels, side, side])
-
-
-def yolo_head(cut="Split", batch=1, change=None):
-    """YOLOv5's head for 2 anchors on a 4 x 4 grid. `change` may alter its parts before they are joined."""
-    net = Builder()
-    x = net.conv(net.input("x", [batch, 32, 4, 4]), 32, 14, kernel=1, name="conv")
-    x = net.op("Transpose", net.op("Reshape", x, [0, 2, 7, 4, 4]), perm=[0, 1, 3, 4, 2])
-    x = net.op("Sigmoid", x)
-    if cut == "Split":
-        xy, wh, scores = net.op("Split", x, [2, 2, 3], axis=4, out=["xy", "wh", "scores"])
-    else:
-        xy, wh, scores = (net.op("Slice", x, [a], [b], [-1]) for a, b in [(0, 2), (2, 4), (4, 1 << 62)])
-    grid = np.broadcast_to(np.float32(np.indices((4, 4)).T), (1, 2, 4, 4, 2))
-    anchors = np.broadcast_to(np.float32([[10, 13], [373, 326]])[:, None, None], (1, 2, 4, 4, 2))
-    xy = net.op("Add", grid, net.op("Sub", net.op("Mul", xy, 2.0), 0.5))
-    xy = net.op("Div", xy, 0.125, name="stride")
-    wh = net.op("Mul", net.op("Pow", net.op("Mul", 2.0, wh), 2.0), anchors)
-    parts = change(net, xy, wh, scores) if change else (xy, wh, scores)
-    net.op("Concat", *parts, axis=-1, out="y")
-    return net.model(y=[batch, 2, 4, 4, 7])

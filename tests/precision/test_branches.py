@@ -11,6 +11,7 @@ from planforge.precision.convert import convert
 from planforge.precision.formats import KeepFp32
 from planforge.precision.recipe import Recipe
 from tests.graph.helpers import op_types
+from tests.precision.blocks import yolo_head
 from tests.precision.helpers import (
     STRONG,
     WEAK,
@@ -19,7 +20,6 @@ from tests.precision.helpers import (
     fidelity,
     outputs_of,
     specialised,
-    yolo_head,
 )
 from tests.support.models import Builder
 

@@ -8,11 +8,12 @@ import pytest
 from planforge.calibration.cache import ENTROPY, CalibrationCache
 from planforge.graph.io.files import save
 from planforge.precision.convert import convert
-from planforge.precision.summary import engine_shares
+from planforge.precision.summary import UNKNOWN, engine_shares
 from planforge.project.schema import Target
 from planforge.runtime.messages import Network
 from planforge.runtime.tensorrt.header import version_number
 from planforge.targets.worker import Worker
+from tests.precision.blocks import by_gathers, by_split, c3_block, shuffle_unit, yolo_head
 from tests.precision.helpers import (
     calibrated,
     feeds_for,
@@ -22,7 +23,6 @@ from tests.precision.helpers import (
     simulated,
     snr_db,
     specialised,
-    yolo_head,
 )
 from tests.runtime.requests import Bench
 from tests.support.gpus import gpu_target  # noqa: F401
@@ -82,6 +82,25 @@ def test_a_yolov5_head_decodes_in_one_kernel(gpu):
     built, outputs = run(gpu, model, convert(model, calibrated(model, "fp16", gpu.device.abilities)), feeds)
     assert snr_db(outputs_of(model, feeds), outputs) > 50
     assert sum(layer.kind.startswith("PointWise") for layer in built.layers) <= 1, built.layers
+
+
+@pytest.mark.parametrize("shuffle", [by_gathers, by_split])
+def test_a_folded_shuffle_picks_the_same_channels(gpu, shuffle):
+    model = specialised(shuffle_unit(shuffle))
+    feeds = feeds_for(model, 4)
+    built, outputs = run(gpu, model, convert(model, calibrated(model, "fp16", gpu.device.abilities)), feeds)
+    assert snr_db(outputs_of(model, feeds), outputs) > 45, built.layers
+
+
+def test_merged_siblings_count_for_their_share(gpu):
+    if not gpu.device.abilities.weak_typing:
+        pytest.skip("only weak typing merges them")
+    model = specialised(c3_block())
+    feeds = feeds_for(model, 4)
+    converted = convert(model, calibrated(model, "fp16", gpu.device.abilities, typing="weak"))
+    built, outputs = run(gpu, model, converted, feeds)
+    assert snr_db(outputs_of(model, feeds), outputs) > 45, built.layers
+    assert UNKNOWN not in engine_shares(converted.summary, built.layers), built.layers
 
 
 def test_nodes_stay_in_fp32_beside_an_int8_layer(gpu):

@@ -1,6 +1,6 @@
 """Converting a model: precision goes into the graph, or into builder flags for a weakly typed target."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,6 +10,8 @@ from planforge.calibration.cache import usable
 from planforge.graph.nodes import is_custom, name_of, opset_of, required, subgraphs
 from planforge.graph.opset.convert import LOWEST_OPSET, to_opset
 from planforge.graph.passes.pointwise import merge_branches
+from planforge.graph.passes.shuffles import fold_shuffles
+from planforge.graph.passes.siblings import merge_siblings
 from planforge.precision import ops
 from planforge.precision.costs import Costs, count_costs
 from planforge.precision.float import casts
@@ -101,7 +103,7 @@ class SourceModel:
             added = self.write_qdq(model, plan, qdq.Quantizer)
             plan.lowered.update(added if recipe.floats != "fp32" else ())
         if not recipe.dla:  # which would need ranges for the new tensors
-            plan.lowered.update(map(name_of, merge_branches(model, plan.lowered, FP16_MAX)))
+            plan.lowered.update(map(name_of, _save_kernels(model, plan.lowered, recipe)))
         if not recipe.strong:
             ranges = dict(recipe.ranges or {}) if by_cache else None
             return Converted(model, _flags_and_pins(model, plan, recipe.floats, by_cache), ranges, summary)
@@ -120,6 +122,18 @@ class SourceModel:
                 quantizer.weights(node, self.rounded.get(name_of(node)))
         quantizer.remove_unused()
         return quantizer.added
+
+
+def _save_kernels(model: ir.Model, lowered: Collection[str], recipe: Recipe) -> list[ir.Node]:
+    """Rewrite in place the 16-bit nodes that TensorRT would run as many kernels, and give the new nodes."""
+    added = merge_branches(model, lowered, FP16_MAX)
+    if recipe.by_cache:  # the new convolutions would have no ranges
+        return added
+    pairs = [node for node in model.graph if node.op_type in ops.QDQ]
+    quantized = (each for node in pairs for each in (node, *node.predecessors(), *node.successors()))
+    floats = set(lowered).difference(map(name_of, quantized))
+    added += fold_shuffles(model, floats)
+    return added if recipe.strong else added + merge_siblings(model, floats)
 
 
 def _with_full_ranges(model: ir.Model, recipe: Recipe) -> Recipe:

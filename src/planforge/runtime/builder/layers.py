@@ -8,6 +8,9 @@ from typing import Any, Collection
 
 from planforge.runtime.messages import Layer
 
+SIDE_BY_SIDE = " || "
+"""Joins the names of convolutions that TensorRT has merged, or that planforge has."""
+
 _METADATA_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x00-\x1f]|\[ONNX Layer: |$)")
 _FUSION = re.compile(r" \+ | \|\| |, |PWN\(|\{ForeignNode\[|\.\.\.|\]\}$|\)+(?=$|, | \+ )")
 _PRECISIONS = {  # narrowest first
@@ -31,14 +34,19 @@ def read_layers(
         entries = json.loads(information, strict=False).get("Layers", [])
     except ValueError:  # the inspector does not escape every name
         return ()
+    known = set(_unmerged(node_names))
     return tuple(
-        _layer({"Name": entry} if isinstance(entry, str) else entry, node_names, inputs) for entry in entries
+        _layer({"Name": entry} if isinstance(entry, str) else entry, known, inputs) for entry in entries
     )
+
+
+def _unmerged(names: Collection[str]) -> tuple[str, ...]:
+    return tuple(part for name in names for part in name.split(SIDE_BY_SIDE))
 
 
 def _layer(entry: dict[str, Any], node_names: Collection[str], inputs: Collection[str]) -> Layer:
     name = entry.get("Name", "")
-    nodes = nodes_in_metadata(entry.get("Metadata", ""))
+    nodes = _unmerged(nodes_in_metadata(entry.get("Metadata", "")))
     if not nodes:  # 8.5 has no metadata, but joins the names of the layers that it fuses
         nodes = tuple(dict.fromkeys(part for part in (name, *_FUSION.split(name)) if part in node_names))
     reads_input = any(tensor.get("Name") in inputs for tensor in entry.get("Inputs", []))

@@ -1,0 +1,93 @@
+"""ShuffleNet's channel shuffles, which become convolutions."""
+
+import onnx_ir as ir
+import pytest
+
+from planforge.graph.nodes import name_of
+from planforge.graph.passes.prepare import prepare
+from planforge.graph.passes.shuffles import fold_shuffles
+from planforge.precision.convert import convert
+from planforge.precision.formats import KeepFp32
+from planforge.precision.recipe import Recipe
+from tests.graph.helpers import assert_same_results, op_types
+from tests.precision.blocks import by_gathers, by_split, shuffle_unit
+from tests.precision.helpers import STRONG, WEAK, calibrated, feeds_for, fidelity, specialised
+
+
+def folded(model):
+    copy = model.clone()
+    fold_shuffles(copy, [name_of(node) for node in copy.graph])
+    return copy
+
+
+@pytest.mark.parametrize("shuffle", [by_gathers, by_split])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_only_the_half_that_passes_through_takes_a_kernel(shuffle, batch):
+    model = specialised(shuffle_unit(shuffle, batch))
+    assert op_types(folded(model)) == ["Conv", "Relu", "Conv", "Conv", "Relu", "Concat", "Conv"]
+    assert_same_results(model, folded(model), feeds_for(model)[0])
+
+
+def test_a_wider_kernel_keeps_its_weights():
+    model = specialised(shuffle_unit(kernel=3))
+    assert op_types(folded(model)) == ["Conv", "Relu", "Conv", "Conv", "Conv", "Relu", "Concat", "Conv"]
+    assert_same_results(model, folded(model), feeds_for(model)[0])
+
+
+def halves_of(perm):
+    return lambda net, x, *_: net.op("Split", net.op("Transpose", x, perm=perm), axis=1, out=["a", "b"])
+
+
+def across_the_batch(net, x, batch, channels):
+    swapped = net.op("Reshape", net.op("Transpose", x, perm=[1, 0, 2, 3]), [batch, channels, 8, 8])
+    return net.op("Split", swapped, axis=1, out=["a", "b"])
+
+
+UNLIKE = {
+    "rows become columns": {"shuffle": halves_of([0, 1, 3, 2])},
+    "pictures are mixed": {"shuffle": across_the_batch},
+    "a plain split": {"shuffle": lambda net, x, *_: net.op("Split", x, axis=1, out=["a", "b"])},
+    "too many channels": {"channels": 272},
+}
+
+
+@pytest.mark.parametrize("case", UNLIKE)
+def test_other_rearrangements_are_left_alone(case):
+    model = specialised(shuffle_unit(**UNLIKE[case]))
+    assert op_types(folded(model)) == op_types(model)
+
+
+def test_a_dynamic_batch_is_left_alone():
+    model = prepare(ir.from_proto(shuffle_unit(by_split, "batch")))
+    assert op_types(folded(model)) == op_types(model)
+
+
+def test_a_shuffle_that_is_also_an_output_is_left_alone():
+    model = specialised(shuffle_unit())
+    model.graph.outputs.append(model.graph.node("shuffle").outputs[0])
+    assert op_types(folded(model)) == op_types(model)
+
+
+@pytest.mark.parametrize("abilities", [WEAK, STRONG], ids=["weak", "strong"])
+def test_fp16_folds_them_and_pins_none(abilities):
+    model = specialised(shuffle_unit())
+    converted = convert(model, Recipe("fp16", abilities))
+    assert ("Transpose" in op_types(converted.model), converted.typing.fp32_nodes) == (False, ())
+    assert fidelity(model, converted) > 55
+
+
+@pytest.mark.parametrize("shuffle", [by_gathers, by_split])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"precision": "fp32"},
+        {"precision": "fp16", "keep_fp32": KeepFp32(names="shuffle")},
+        {"precision": "fp16", "dla": True},
+        {"quantization": "qdq"},
+        {"quantization": "cache"},
+    ],
+    ids=str,
+)
+def test_they_stay_in_fp32_in_int8_and_on_a_dla(shuffle, settings):
+    model = specialised(shuffle_unit(shuffle))
+    assert "Transpose" in op_types(convert(model, calibrated(model, abilities=WEAK, **settings)).model)
