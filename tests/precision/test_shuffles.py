@@ -1,9 +1,11 @@
 """ShuffleNet's channel shuffles, which become convolutions."""
 
+import numpy as np
 import onnx_ir as ir
 import pytest
 
-from planforge.graph.nodes import name_of
+from planforge.graph.edit import Editor
+from planforge.graph.nodes import constant, name_of
 from planforge.graph.passes.prepare import prepare
 from planforge.graph.passes.shuffles import fold_shuffles
 from planforge.precision.convert import convert
@@ -34,6 +36,14 @@ def test_a_wider_kernel_keeps_its_weights():
     assert_same_results(model, folded(model), feeds_for(model)[0])
 
 
+def test_a_pruned_layer_keeps_its_weights():
+    model = specialised(shuffle_unit())
+    pruned = constant(model.graph.node("branch").inputs[1]) * np.float32([1, 1, 0, 0] * 4)[:, None, None]
+    Editor(model).replace_constant(model.graph.node("branch"), 1, pruned)
+    np.testing.assert_array_equal(constant(folded(model).graph.node("branch").inputs[1]), pruned)
+    assert "Transpose" not in op_types(folded(model))
+
+
 def halves_of(perm):
     return lambda net, x, *_: net.op("Split", net.op("Transpose", x, perm=perm), axis=1, out=["a", "b"])
 
@@ -43,10 +53,15 @@ def across_the_batch(net, x, batch, channels):
     return net.op("Split", swapped, axis=1, out=["a", "b"])
 
 
+def there_and_back(net, x, *_):
+    return halves_of([0, 3, 1, 2])(net, net.op("Transpose", x, perm=[0, 2, 3, 1]))
+
+
 UNLIKE = {
     "rows become columns": {"shuffle": halves_of([0, 1, 3, 2])},
     "pictures are mixed": {"shuffle": across_the_batch},
     "a plain split": {"shuffle": lambda net, x, *_: net.op("Split", x, axis=1, out=["a", "b"])},
+    "there and back": {"shuffle": there_and_back},
     "too many channels": {"channels": 272},
 }
 
@@ -83,11 +98,20 @@ def test_fp16_folds_them_and_pins_none(abilities):
         {"precision": "fp32"},
         {"precision": "fp16", "keep_fp32": KeepFp32(names="shuffle")},
         {"precision": "fp16", "dla": True},
-        {"quantization": "qdq"},
+        {"placement": "fused"},
+        {"placement": "inputs"},
         {"quantization": "cache"},
     ],
     ids=str,
 )
 def test_they_stay_in_fp32_in_int8_and_on_a_dla(shuffle, settings):
     model = specialised(shuffle_unit(shuffle))
-    assert "Transpose" in op_types(convert(model, calibrated(model, abilities=WEAK, **settings)).model)
+    converted = convert(model, calibrated(model, abilities=WEAK, **settings)).model
+    assert "Transpose" in op_types(converted)
+
+
+@pytest.mark.parametrize("shuffle", [by_gathers, by_split])
+def test_they_stay_between_a_models_own_qdq_nodes(shuffle):
+    model = specialised(shuffle_unit(shuffle))
+    quantized = convert(model, calibrated(model, abilities=WEAK, placement="inputs")).model
+    assert op_types(convert(quantized, Recipe("int8", WEAK)).model) == op_types(quantized)

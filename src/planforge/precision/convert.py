@@ -130,9 +130,10 @@ def _save_kernels(model: ir.Model, lowered: Collection[str], recipe: Recipe) -> 
     if recipe.by_cache:  # the new convolutions would have no ranges
         return added
     pairs = [node for node in model.graph if node.op_type in ops.QDQ]
-    quantized = (each for node in pairs for each in (node, *node.predecessors(), *node.successors()))
-    floats = set(lowered).difference(map(name_of, quantized))
+    beside_pairs = (each for node in pairs for each in (node, *node.predecessors(), *node.successors()))
+    floats = set(lowered).difference(map(name_of, beside_pairs))
     added += fold_shuffles(model, floats)
+    # Strong typing has another compiler, with fusions of its own.
     return added if recipe.strong else added + merge_siblings(model, floats)
 
 
