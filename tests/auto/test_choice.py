@@ -246,6 +246,17 @@ def test_lifts_that_validation_does_not_need_are_left_out(track, least_snr_db, w
 
 
 @on("8.5")
+def test_the_unlifted_candidate_keeps_the_searchs_tunings(track):
+    accuracy = {"min_snr_db": 15, "headroom_db": 30}
+    unlifted = track.candidates(accuracy=accuracy)["int8-unlifted"].sha256
+    others = {name: {"precision": "int8", "accuracy": {"fallback": name}} for name in ("tuning", "none")}
+    track.net["variants"] = others
+    track.folder.save()
+    built = {name: track.folder.build()[f"net/{name}/desktop"].status.engine for name in others}
+    assert built["tuning"].outputs["engine"] == unlifted != built["none"].outputs["engine"]
+
+
+@on("8.5")
 def test_force_builds_the_candidates_again(track):
     track.build()
     first = track.count()

@@ -83,6 +83,21 @@ def test_without_fallback_nothing_is_lifted_and_no_sample_is_read(fragile):
     assert to_bytes(fitted.model) == to_bytes(convert(fragile, recipe).model)
 
 
+def test_tuning_alone_gains_accuracy_and_lifts_nothing():
+    model = specialised(mobile())
+    recipe, accuracy = calibrated(model), AccuracySettings(min_snr_db=100, fallback="tuning")
+    fitted = fit(model, recipe, accuracy, feeds_for(model, 32))
+    assert (fitted.summary.shares, fitted.summary.lifted) == ({"int8": 1}, ())
+    assert fidelity(model, fitted) > fidelity(model, convert(model, recipe)) + 1
+
+
+@pytest.mark.parametrize("route", [{"precision": "fp16"}, {"abilities": WEAK, "quantization": "cache"}])
+def test_with_nothing_to_tune_no_sample_is_read(fragile, route):
+    recipe = calibrated(fragile, **route)
+    fitted = fit(fragile, recipe, AccuracySettings(min_snr_db=100, fallback="tuning"), None)
+    assert to_bytes(fitted.model) == to_bytes(convert(fragile, recipe).model)
+
+
 def test_a_bare_pass_is_not_enough(fragile):
     recipe, feeds = calibrated(fragile, observed=None), feeds_for(fragile)
     plain = fidelity(fragile, convert(fragile, recipe))

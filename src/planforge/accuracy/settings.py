@@ -113,8 +113,8 @@ class AccuracySettings(Gates):
     """Gates that forgive near-ties and sampling error. Gates left at their default always do."""
     outputs: dict[str, OutputSettings] = Field(default_factory=dict)
     """Settings for single outputs, by name."""
-    fallback: Annotated[Literal["auto", "none"], AnyCase] = "auto"
-    """`auto` moves layers to a higher precision until the budget is met."""
+    fallback: Annotated[Literal["auto", "tuning", "none"], AnyCase] = "auto"
+    """`auto` moves layers to a higher precision until the budget is met. `tuning` stops short of that."""
     headroom_db: Annotated[float, Field(ge=0, le=100)] | None = None
     """How far inside the budget `fallback: auto` aims. Default: 1, more on few samples or with a task."""
 

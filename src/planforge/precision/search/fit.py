@@ -51,7 +51,8 @@ def fit(
     """
     source = SourceModel.of(model, recipe)
     plan = source.plan()
-    if accuracy.fallback == "none" or not (plan.lowered or plan.quantized):
+    is_idle = accuracy.fallback == "none" or (accuracy.fallback == "tuning" and not tuning.can_tune(source))
+    if is_idle or not (plan.lowered or plan.quantized):
         return source.convert()
     try:
         search = _Search(Trials(source, accuracy, feeds, evaluator), source, accuracy.headroom_db, reporter)
@@ -90,10 +91,15 @@ class _Search:
     def run(self, source: SourceModel, statistics: Statistics | None) -> Converted:
         plan = source.plan()
         self._total = 6 + self._range_trials * tuning.can_tune(source)
-        self._total += sum(self._trial_counts(len(plan.quantized or plan.lowered))[1:])
+        may_lift = self._trials.accuracy.fallback == "auto"
+        self._total += sum(self._trial_counts(len(plan.quantized or plan.lowered))[1:]) * may_lift
         try:
             source, verdict = self._tuned(source, statistics)
-            return source.convert() if self._is_enough(verdict) else self._lifted(source, verdict)
+            return (
+                self._lifted(source, verdict)
+                if may_lift and not self._is_enough(verdict)
+                else source.convert()
+            )
         finally:
             self._reporter.progress(_TASK, self._done, self._done)
 

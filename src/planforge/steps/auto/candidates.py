@@ -62,7 +62,7 @@ class CandidatePlan:
         if refinement.optimization_level is not None:
             changes["optimization_level"] = refinement.optimization_level
         if refinement.unlifted:
-            changes["accuracy"] = settings.accuracy.model_copy(update={"fallback": "none"})
+            changes["accuracy"] = settings.accuracy.model_copy(update={"fallback": "tuning"})
         spec = replace(
             self.spec, variant=_hidden(self.auto, name), settings=settings.model_copy(update=changes)
         )
