@@ -140,7 +140,7 @@ class Trials:
             model = quantization_alone(source)
         # One sample per core is faster than one sample on all cores, if their activations fit in memory.
         at_once = min(self._most_at_once, len(cases))
-        session = Session(model, optimise=not floats, threads=usable_cores() // at_once)
+        session = Session(model, optimise=not floats, threads=usable_cores() // at_once, arena=False)
         candidates = map_in_order(session.run, [case.feed for case in cases], at_once)
         judge = Judge(self.accuracy, self._unordered, self.evaluator, purpose)
         for case, candidate in zip(cases, candidates, strict=True):
