@@ -18,7 +18,7 @@ from planforge.runtime.tensorrt.tensors import show_shape
 
 ALIGNMENT = 256  # what TensorRT asks of every address
 LEGACY_STREAM = 1
-SHARED_COPY_BYTES = 3 << 20  # below this, waking threads takes about as long as they save
+SHARED_COPY_BYTES = 8 << 20  # below this, the driver stages an array sooner than threads can wake and copy it
 _COPIERS = min(4, os.cpu_count() or 1)
 MAPPINGS = (dict, abc.Mapping)  # dict comes first because isinstance is much slower for an ABC
 
