@@ -166,7 +166,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--minutes", type=float, default=30, help="tune.minutes")
     parser.add_argument("--without", nargs="*", choices=("auto", "int8", *KINDS), default=())
     parser.add_argument("--target", type=yaml.safe_load, default={}, help="as in a project file")
-    return parser.parse_args()
+    given = parser.parse_args()
+    if {"auto", "int8"} <= set(given.without):
+        parser.error("--without auto int8 leaves none of planforge's engines. Keep one")
+    return given
 
 
 def main() -> int:

@@ -6,6 +6,7 @@ import pytest
 
 from planforge.runtime.errors import BuildError, CrashError, TransientError, UnreachableError
 from planforge.runtime.messages import Build, Infer, Race
+from planforge.steps.convert import ConvertStep
 from tests.auto.conftest import BEST, chosen, kind_of
 from tests.runtime.test_plugins import compile_library  # noqa: F401
 from tests.support import models
@@ -254,6 +255,26 @@ def test_the_unlifted_candidate_keeps_the_searchs_tunings(track):
     track.folder.save()
     built = {name: track.folder.build()[f"net/{name}/desktop"].status.engine for name in others}
     assert built["tuning"].outputs["engine"] == unlifted != built["none"].outputs["engine"]
+
+
+@on("8.5")
+def test_a_candidate_that_may_lift_nothing_is_not_told_to_lift_more(track):
+    track.net["accuracy"] = {"min_snr_db": 45}
+    track.folder.save()
+    printed = track.folder.run("build").stderr
+    assert "int8-unlifted/accuracy" in printed
+    assert "to lift" not in "".join(line for line in printed.splitlines() if "-unlifted/accuracy" in line)
+
+
+@on("8.5")
+@pytest.mark.parametrize("variant", [{"precision": "fp16"}, {"precision": "int8", "quantization": "cache"}])
+def test_with_nothing_to_tune_the_fallback_tuning_is_none(track, variant):
+    graphs = []
+    for fallback in ("none", "tuning"):
+        track.net["variants"] = {"best": variant | {"accuracy": {"fallback": fallback}}}
+        track.folder.save()
+        graphs.append(track.folder.build()[BEST].status.current[ConvertStep].id)
+    assert graphs[0] == graphs[1]
 
 
 @on("8.5")

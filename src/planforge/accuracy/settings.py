@@ -114,9 +114,9 @@ class AccuracySettings(Gates):
     outputs: dict[str, OutputSettings] = Field(default_factory=dict)
     """Settings for single outputs, by name."""
     fallback: Annotated[Literal["auto", "tuning", "none"], AnyCase] = "auto"
-    """`auto` moves layers to a higher precision until the budget is met. `tuning` stops short of that."""
+    """`auto` tunes INT8, then lifts layers until the budget is met. `tuning` tunes, and lifts none."""
     headroom_db: Annotated[float, Field(ge=0, le=100)] | None = None
-    """How far inside the budget `fallback: auto` aims. Default: 1, more on few samples or with a task."""
+    """How far inside the budget the search aims. Default: 1, more on few samples or with a task."""
 
     @field_validator(*TASK_GATES, mode="wrap")
     @classmethod

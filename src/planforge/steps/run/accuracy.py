@@ -79,7 +79,8 @@ def _remarks(context: StepContext, step: AccuracyStep, verdict: Verdict) -> Iter
         unjudged := [name for name in outputs if name not in verdict.outputs]
     ):
         yield f"{', '.join(unjudged)}: not judged, since the expected outputs have no array of that name"
-    could_lift = graph["precision"] != "fp32" and config.budget.accuracy.fallback == "auto"
+    own = step.engine.plan.settings.accuracy  # a candidate is judged by another variant's budget
+    could_lift = graph["precision"] != "fp32" and own.fallback == "auto"
     if not could_lift or verdict.margin >= 0:
         return
     if graph["search"] is None:
