@@ -187,9 +187,8 @@ class ConvertStep(VariantStep):
     def _searches(self) -> bool:
         """Noise shows where floats overflow, but not which layers suffer from ranges made for real data."""
         settings, model = self.plan.settings, self.model
-        has_tunings = (
-            settings.precision == "int8" and settings.quantization != "cache"
-        )  # known without the device
+        # Not `_quantization`, which asks the device: Dagster's graph is drawn before any has answered.
+        has_tunings = settings.precision == "int8" and settings.quantization != "cache"
         is_asked = settings.accuracy.fallback in (("auto", "tuning") if has_tunings else ("auto",))
         if settings.precision == "fp32" or not is_asked or not model.runs_on_cpu:
             return False
