@@ -7,12 +7,13 @@ import onnx_ir as ir
 
 from planforge.calibration.collect import collect
 from planforge.calibration.statistics import choose_ranges
-from planforge.graph.nodes import constant, static_shape
+from planforge.graph.nodes import constant, name_of, static_shape
 from planforge.graph.passes.prepare import prepare, specialise
 from planforge.graph.session import Session
 from planforge.precision.recipe import Recipe
 from planforge.precision.simulate import simulation
 from planforge.runtime.messages import Abilities, ShapeRange
+from tests.precision.blocks import silu
 from tests.support.models import Builder
 
 WEAK = Abilities(True, False, ("fp32", "fp16", "int8"), max_opset=17)
@@ -71,6 +72,13 @@ def snr_db(reference, candidate):
 def fidelity(model, converted, feeds=None):
     feeds = feeds or feeds_for(model)
     return snr_db(outputs_of(model, feeds), simulated(converted, feeds))
+
+
+def rewritten(rewrite, model):
+    """A copy, after a pass that was free to change every node."""
+    copy = model.clone()
+    rewrite(copy, [name_of(node) for node in copy.graph])
+    return copy
 
 
 def op_counts(model):
@@ -186,13 +194,12 @@ def yolo_block(channels=32, side=16):
     """A stem, YOLOv5's C3 block with its residual sum and Concat, and a head."""
     net = Builder()
 
-    def silu(x, inputs, name, kernel=1):
-        y = net.conv(x, inputs, channels, kernel=kernel, name=name)
-        return net.op("Mul", y, net.op("Sigmoid", y))
+    def layer(x, inputs, name, kernel=1):
+        return silu(net, net.conv(x, inputs, channels, kernel=kernel, name=name))
 
-    x = silu(net.input("x", [1, channels, side, side]), channels, "stem")
-    left, right = silu(x, channels, "left"), silu(x, channels, "right")
-    total = net.op("Add", left, silu(left, channels, "inner", 3), name="sum")
-    merged = silu(net.op("Concat", total, right, axis=1), 2 * channels, "merge")
+    x = layer(net.input("x", [1, channels, side, side]), channels, "stem")
+    left, right = layer(x, channels, "left"), layer(x, channels, "right")
+    total = net.op("Add", left, layer(left, channels, "inner", 3), name="sum")
+    merged = layer(net.op("Concat", total, right, axis=1), 2 * channels, "merge")
     net.conv(merged, channels, channels, kernel=1, name="last", out="y")
     return net.model(y=[1, channels, side, side])

@@ -1,10 +1,12 @@
 """The branches of a YOLOv5 head, which become one pointwise kernel."""
 
+from functools import partial
+
 import numpy as np
 import onnx_ir as ir
 import pytest
 
-from planforge.graph.nodes import constant, name_of
+from planforge.graph.nodes import constant
 from planforge.graph.passes.pointwise import merge_branches
 from planforge.graph.passes.prepare import prepare
 from planforge.precision.convert import convert
@@ -19,15 +21,12 @@ from tests.precision.helpers import (
     feeds_for,
     fidelity,
     outputs_of,
+    rewritten,
     specialised,
 )
 from tests.support.models import Builder
 
-
-def merged(model):
-    copy = model.clone()
-    merge_branches(copy, [name_of(node) for node in copy.graph], 65504)
-    return copy
+merged = partial(rewritten, partial(merge_branches, limit=65504))
 
 
 @pytest.mark.parametrize("cut", ["Split", "Slice"])

@@ -1,11 +1,13 @@
 """ShuffleNet's channel shuffles, which become convolutions."""
 
+from functools import partial
+
 import numpy as np
 import onnx_ir as ir
 import pytest
 
 from planforge.graph.edit import Editor
-from planforge.graph.nodes import constant, name_of
+from planforge.graph.nodes import constant
 from planforge.graph.passes.prepare import prepare
 from planforge.graph.passes.shuffles import fold_shuffles
 from planforge.precision.convert import convert
@@ -13,13 +15,9 @@ from planforge.precision.formats import KeepFp32
 from planforge.precision.recipe import Recipe
 from tests.graph.helpers import assert_same_results, op_types
 from tests.precision.blocks import by_gathers, by_split, shuffle_unit
-from tests.precision.helpers import STRONG, WEAK, calibrated, feeds_for, fidelity, specialised
+from tests.precision.helpers import STRONG, WEAK, calibrated, feeds_for, fidelity, rewritten, specialised
 
-
-def folded(model):
-    copy = model.clone()
-    fold_shuffles(copy, [name_of(node) for node in copy.graph])
-    return copy
+folded = partial(rewritten, fold_shuffles)
 
 
 @pytest.mark.parametrize("shuffle", [by_gathers, by_split])

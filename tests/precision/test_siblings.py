@@ -1,6 +1,7 @@
 """Convolutions that read one tensor and each end in SiLU, which become one."""
 
 import json
+from functools import partial
 
 import onnx_ir as ir
 import pytest
@@ -14,13 +15,18 @@ from planforge.precision.recipe import Recipe
 from planforge.runtime.builder.layers import read_layers
 from tests.graph.helpers import assert_same_results, op_types
 from tests.precision.blocks import c3_block, silu
-from tests.precision.helpers import STRONG, WEAK, calibrated, feeds_for, fidelity, op_counts, specialised
+from tests.precision.helpers import (
+    STRONG,
+    WEAK,
+    calibrated,
+    feeds_for,
+    fidelity,
+    op_counts,
+    rewritten,
+    specialised,
+)
 
-
-def merged(model):
-    copy = model.clone()
-    merge_siblings(copy, [name_of(node) for node in copy.graph])
-    return copy
+merged = partial(rewritten, merge_siblings)
 
 
 def without_bias(net, x):

@@ -102,8 +102,7 @@ class SourceModel:
         if plan.quantized and not by_cache and not self.prequantized:
             added = self.write_qdq(model, plan, qdq.Quantizer)
             plan.lowered.update(added if recipe.floats != "fp32" else ())
-        if not recipe.dla:  # which would need ranges for the new tensors
-            plan.lowered.update(map(name_of, _save_kernels(model, plan.lowered, recipe)))
+        plan.lowered.update(map(name_of, _save_kernels(model, plan.lowered, recipe)))
         if not recipe.strong:
             ranges = dict(recipe.ranges or {}) if by_cache else None
             return Converted(model, _flags_and_pins(model, plan, recipe.floats, by_cache), ranges, summary)
@@ -126,6 +125,8 @@ class SourceModel:
 
 def _save_kernels(model: ir.Model, lowered: Collection[str], recipe: Recipe) -> list[ir.Node]:
     """Rewrite in place the 16-bit nodes that TensorRT would run as many kernels, and give the new nodes."""
+    if recipe.dla:  # which would need ranges for the new tensors
+        return []
     added = merge_branches(model, lowered, FP16_MAX)
     if recipe.by_cache:  # the new convolutions would have no ranges
         return added

@@ -6,7 +6,7 @@ the result can pick them by its weights, and for other readers one with weights 
 is exact, unless a channel holds an infinity, which then spreads as it would through any convolution.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -60,7 +60,7 @@ def _picked_channels(model: ir.Model, source: ir.Value, among: Collection[str]) 
 
 def _shuffled(source: ir.Value, among: Collection[str]) -> list[ir.Value]:
     """What other nodes read of a transposed `source`. Nothing, unless all the nodes on the way can go."""
-    nodes = _rearrangements(source, among)
+    nodes = list(_rearrangements(source, among))
     values = [value for node in nodes for value in node.outputs]
     readers = {reader for value in values for reader in value.consumers()}.difference(nodes)
     is_whole = not any(reader.op_type in _REARRANGING for reader in readers)
@@ -70,19 +70,14 @@ def _shuffled(source: ir.Value, among: Collection[str]) -> list[ir.Value]:
     return []
 
 
-def _rearrangements(source: ir.Value, among: Collection[str]) -> list[ir.Node]:
+def _rearrangements(source: ir.Value, among: Collection[str]) -> Iterator[ir.Node]:
     """The nodes whose results are made from `source` alone, by moving its values."""
-    readers = (
-        node
-        for node in source.consumers()
-        if node.op_type in _REARRANGING and name_of(node) in among and node.graph is source.graph
-        if all(constant(each) is not None for each in node.inputs[1:] if each)
-    )
-    return [
-        each
-        for node in readers
-        for each in (node, *(later for value in node.outputs for later in _rearrangements(value, among)))
-    ]
+    for node in source.consumers():
+        may_go = node.op_type in _REARRANGING and name_of(node) in among and node.graph is source.graph
+        if may_go and all(constant(each) is not None for each in node.inputs[1:] if each):
+            yield node
+            for value in node.outputs:
+                yield from _rearrangements(value, among)
 
 
 def _read_directly(
@@ -101,9 +96,9 @@ def _read_directly(
 
 def _dense_weights(node: ir.Node) -> np.ndarray | None:
     """The matrix of a 1x1 convolution, unless it is pruned: moving its columns would spoil a 2:4 pattern."""
-    weights = (
-        constant(node.inputs[1]) if node.op_type == "Conv" and attribute(node, "group", 1) == 1 else None
-    )
+    if node.op_type != "Conv" or attribute(node, "group", 1) != 1:
+        return None
+    weights = constant(node.inputs[1])
     if weights is None or weights.shape[2:] != (1, 1) or np.count_nonzero(weights) <= weights.size / 2:
         return None
     return weights[:, :, 0, 0]

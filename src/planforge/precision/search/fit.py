@@ -95,11 +95,9 @@ class _Search:
         self._total += sum(self._trial_counts(len(plan.quantized or plan.lowered))[1:]) * may_lift
         try:
             source, verdict = self._tuned(source, statistics)
-            return (
-                self._lifted(source, verdict)
-                if may_lift and not self._is_enough(verdict)
-                else source.convert()
-            )
+            if may_lift and not self._is_enough(verdict):
+                return self._lifted(source, verdict)
+            return source.convert()
         finally:
             self._reporter.progress(_TASK, self._done, self._done)
 
